@@ -3,7 +3,7 @@
 Tensors are [tokens, heads, size], with the sequences of a batch packed one after another.
 Query head `h` reads KV head `h // group`. The queries of a sequence are its last tokens:
 query `i` has position `kv_len - query_len + i`. A query that sees no key gives zeros, and so
-does every row past the last sequence.
+does every row past the last sequence. Log-sum-exps are natural, and -inf for those rows.
 """
 
 from dataclasses import dataclass
@@ -15,6 +15,9 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 HEAD_SIZES = range(8, 513, 8)
 PAGE_MULTIPLE = 16
+# With `token_scales`, each row of the cache ends in the float32 scales of its key and its value,
+# padded so that rows stay aligned.
+TOKEN_SCALE_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,15 @@ class Geometry:
     window: int | None = None
     # What the paged cache holds: `dtype` or an fp8 type. None if keys and values come packed.
     cache_dtype: torch.dtype | None = None
+    # The cache holds int8 or fp8, with scales for each token and head that `store` works out.
+    token_scales: bool = False
+    # A query also sees all of its span in `Batch.spans`, ahead of it and behind the window,
+    spans: bool = False
+    clamped_spans: bool = False  # or only as far back as the window.
+    # A causal query also sees the first `Batch.prefix_lens` keys, behind the window (R-SWA).
+    keeps_prefix: bool = False
+    # A query's result has the same bits in any batch, as a decode or as part of a prefill.
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         if self.kv_heads < 1 or self.query_heads % self.kv_heads:
@@ -41,15 +53,20 @@ class Geometry:
                 raise ValueError(f"Head size {size} is not a multiple of 8 from 8 to 512.")
         if self.dtype not in DTYPES:
             raise ValueError(f"Attention takes float16, bfloat16 or float32, not {self.dtype}.")
-        if self.cache_dtype not in (None, self.dtype, *FP8_DTYPES):
+        if self.token_scales:
+            if self.cache_dtype not in (torch.int8, *FP8_DTYPES):
+                raise ValueError(f"Scales per token go with int8 or fp8, not {self.cache_dtype}.")
+        elif self.cache_dtype not in (None, self.dtype, *FP8_DTYPES):
             raise ValueError(
                 f"A {self.dtype} model needs a KV cache of the same type or of fp8, "
                 f"not {self.cache_dtype}."
             )
-        if self.fp8 and self.dtype == torch.float32:
-            raise ValueError("An fp8 KV cache needs a float16 or bfloat16 model, not float32.")
+        if self.quantized and self.dtype == torch.float32:
+            raise ValueError("An 8-bit KV cache needs a float16 or bfloat16 model, not float32.")
         if self.window is not None and self.window < 1:
             raise ValueError(f"A window holds at least one token, not {self.window}.")
+        if self.keeps_prefix and not (self.paged and self.window and not self.spans):
+            raise ValueError("A kept prefix needs a paged cache, a window and no spans.")
 
     @property
     def group(self) -> int:
@@ -63,6 +80,15 @@ class Geometry:
     def fp8(self) -> bool:
         return self.cache_dtype in FP8_DTYPES
 
+    @property
+    def quantized(self) -> bool:
+        return self.fp8 or self.token_scales
+
+    @property
+    def row_size(self) -> int:
+        """Elements of the cache for one token and head."""
+        return self.key_size + self.value_size + TOKEN_SCALE_BYTES * self.token_scales
+
 
 class Pages(NamedTuple):
     """Where the keys of each sequence lie in a paged cache."""
@@ -74,24 +100,35 @@ class Pages(NamedTuple):
     shared: bool = False
 
 
+class Ranges(NamedTuple):
+    """Where the packed keys of each sequence lie, if there are gaps between them."""
+
+    starts: torch.Tensor  # int32 [sequences]
+    kv_lens: torch.Tensor  # int32 [sequences]
+
+
 class Batch(NamedTuple):
     """The sequences of one step. Lengths stay on the device; the host knows only bounds."""
 
     query_starts: torch.Tensor  # int32 [sequences + 1]
-    keys: Pages | torch.Tensor  # Pages, or the int32 [sequences + 1] starts of packed keys
-    causal: bool
+    keys: Pages | Ranges | torch.Tensor  # A tensor: the int32 [sequences + 1] starts of packed keys
+    causal: bool | torch.Tensor  # A tensor: bool or int32 [sequences]
     sequences: int
     tokens: int  # At least query_starts[sequences].
     max_query_len: int
     max_kv_len: int
     # Positive only if no query is shorter and `tokens` is exact. It can save a launch.
     min_query_len: int = 0
+    # int32 [tokens, 2]: the first position of the span that holds each query, and the one past
+    # its last; 0, 0 outside any. Layers read it, so a CUDA graph needs it at a fixed address.
+    spans: torch.Tensor | None = None
+    prefix_lens: torch.Tensor | None = None  # int32 [sequences]
 
 
 class Cache(NamedTuple):
     """One layer's paged cache. An fp8 cache holds x / scale."""
 
-    pages: torch.Tensor  # [pages, kv_heads, page size, key_size + value_size], any outer strides
+    pages: torch.Tensor  # [pages, kv_heads, page size, row size], any outer strides
     # int64 [new tokens]: page * page size + offset of each token to store; -1 stores nothing.
     slots: torch.Tensor | None = None
     key_scale: torch.Tensor | None = None  # float32: one value, or one per KV head
@@ -108,6 +145,16 @@ class Scoring(NamedTuple):
     sinks: torch.Tensor | None = None  # [query_heads]: one more logit, with no value
 
 
+class Extras(NamedTuple):
+    """What a caller can have besides the plain result."""
+
+    lse: torch.Tensor | None = None  # float32 [tokens, query_heads], contiguous, to be filled
+    out_scale: torch.Tensor | None = None  # float32 [1]: `out` is fp8 and gets result / out_scale
+
+
+NO_EXTRAS = Extras()
+
+
 def check_tensors(
     geometry: Geometry,
     batch: Batch,
@@ -117,6 +164,7 @@ def check_tensors(
     out: torch.Tensor,
     scoring: Scoring,
     cache: Cache | None,
+    extras: Extras,
 ) -> None:
     """Kernels trust the geometry, so tensors that belie it must not reach them."""
     # Packed keys may be fewer than the queries; new ones for a cache are the queries' own.
@@ -130,12 +178,13 @@ def check_tensors(
         if rows is None:
             continue
         shape = rows.shape
-        if (shape[1], shape[2], rows.dtype) != (heads, size, geometry.dtype):
+        dtypes = FP8_DTYPES if rows is out and extras.out_scale is not None else (geometry.dtype,)
+        if shape[1] != heads or shape[2] != size or rows.dtype not in dtypes:
             raise ValueError(f"{name} is {rows.dtype} {list(shape)}, unlike {geometry}.")
         if shape[0] < tokens:
             raise ValueError(f"{name} has {shape[0]} rows, but the batch has {tokens} tokens.")
     if cache is not None and isinstance(batch.keys, Pages):
-        page = (geometry.kv_heads, batch.keys.size, geometry.key_size + geometry.value_size)
+        page = (geometry.kv_heads, batch.keys.size, geometry.row_size)
         if cache.pages.shape[1:] != page or cache.pages.dtype != geometry.cache_dtype:
             raise ValueError(
                 f"The cache is {cache.pages.dtype} {list(cache.pages.shape)}, but the batch has "
@@ -143,5 +192,10 @@ def check_tensors(
             )
         if key is not None and (cache.slots is None or cache.slots.shape[0] < batch.tokens):
             raise ValueError(f"Storing {batch.tokens} new tokens needs as many slots.")
+    if (lse := extras.lse) is not None:
+        if lse.shape != out.shape[:2] or lse.dtype != torch.float32 or not lse.is_contiguous():
+            raise ValueError(f"lse must be a contiguous float32 {list(out.shape[:2])} tensor.")
+    if geometry.keeps_prefix and scoring.alibi_slopes is not None:
+        raise ValueError("A kept prefix (R-SWA) cannot be combined with ALiBi.")
     if not scoring.scale > 0:
         raise ValueError(f"The attention scale must be positive, not {scoring.scale}.")

@@ -1,6 +1,7 @@
 """Plain attention over one sequence. This defines what every provider must compute."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -21,6 +22,12 @@ def alibi_bias(behind: torch.Tensor, slopes: torch.Tensor, sqrt: bool) -> torch.
 
 
 def attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: Any
+) -> torch.Tensor:
+    return attention_and_lse(query, key, value, **options)[0]
+
+
+def attention_and_lse(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -28,26 +35,34 @@ def attention(
     scale: float,
     causal: bool,
     window: int | None = None,
+    spans: torch.Tensor | None = None,
+    clamped_spans: bool = False,
+    prefix_len: int = 0,
     softcap: float | None = None,
     alibi_slopes: torch.Tensor | None = None,
     alibi_sqrt: bool = False,
     sinks: torch.Tensor | None = None,
     dtype: torch.dtype = torch.float32,
-) -> torch.Tensor:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Attend in `dtype`. Shapes and options are those of `unified_attn.problem`."""
     heads = query.shape[1]
     key, value = (x.to(dtype).repeat_interleave(heads // x.shape[1], dim=1) for x in (key, value))
     behind = distances(len(query), len(key), query.device)
+
+    keys = torch.arange(len(key), device=query.device)
+    seen = visible(behind, causal, window) | ((keys < prefix_len) & (behind >= 0))
+    if spans is not None:
+        in_span = (keys >= spans[:, :1]) & (keys < spans[:, 1:])
+        seen |= in_span & (behind < window) if clamped_spans and window else in_span
 
     logits = torch.einsum("qhd,khd->hqk", query.to(dtype), key) * scale
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
     if alibi_slopes is not None:
         logits = logits + alibi_bias(behind, alibi_slopes, alibi_sqrt).to(dtype)
-    seen = visible(behind, causal, window)
     logits = logits.masked_fill(~seen, -math.inf)
     if sinks is not None:
         logits = torch.cat([logits, sinks.to(dtype)[:, None, None].expand(-1, len(query), 1)], -1)
 
     weights = logits.softmax(-1)[..., : len(key)].masked_fill(~seen, 0)
-    return torch.einsum("hqk,khd->qhd", weights, value)
+    return torch.einsum("hqk,khd->qhd", weights, value), logits.logsumexp(-1).T

@@ -15,7 +15,7 @@ from unified_attn.ops.portable import attention_portable
 from unified_attn.ops.resources import Setup, ceil_div, reserve, setup_for
 from unified_attn.ops.spec import constants
 from unified_attn.ops.tiles import MERGES_PER_SM, MergeTile
-from unified_attn.problem import Cache, Geometry, Scoring, check_tensors
+from unified_attn.problem import NO_EXTRAS, Cache, Extras, Geometry, Scoring, check_tensors
 
 
 def store(geometry: Geometry, key: torch.Tensor, value: torch.Tensor, cache: Cache) -> None:
@@ -37,9 +37,10 @@ def attend(
     out: torch.Tensor,
     scoring: Scoring,
     cache: Cache | None = None,
+    extras: Extras = NO_EXTRAS,
 ) -> None:
     setup, batch, build = plan.storage.setup, plan.batch, plan.build
-    check_tensors(setup.geometry, batch, query, key, value, out, scoring, cache)
+    check_tensors(setup.geometry, batch, query, key, value, out, scoring, cache, extras)
     kv: Paged | PackedKV
     new = None
     if cache is None:
@@ -93,6 +94,7 @@ def warm_up(
     out: torch.Tensor,
     scoring: Scoring,
     cache: Cache | None = None,
+    extras: Extras = NO_EXTRAS,
 ) -> None:
     """Run every kernel of this geometry over an empty batch. It leaves zeros in `out`."""
     setup = plan.storage.setup
@@ -107,7 +109,7 @@ def warm_up(
     )
     write_work_list(empty)
     for build in setup.tiles.builds:
-        attend(empty._replace(build=build), query, key, value, out, scoring, cache)
+        attend(empty._replace(build=build), query, key, value, out, scoring, cache, extras)
     if cache is not None and cache.slots is not None:
         # Cross attention has no keys on most steps; other rows of the same size will do.
         rows = (query, out) if key is None or value is None else (key, value)

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import torch
 
-from unified_attn.problem import Batch, Cache, Geometry, Scoring
+from unified_attn.problem import NO_EXTRAS, Batch, Cache, Extras, Geometry, Scoring
 
 
 class Provider(Protocol):
@@ -35,6 +35,7 @@ class Provider(Protocol):
         out: torch.Tensor,
         scoring: Scoring,
         cache: Cache | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> None:
         """Fill `out`. With a cache, `key` and `value` are the queries' own, and are stored too."""
 

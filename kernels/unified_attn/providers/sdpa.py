@@ -8,7 +8,16 @@ from typing import NamedTuple
 import torch
 
 from unified_attn import reference
-from unified_attn.problem import Batch, Cache, Geometry, Pages, Scoring, check_tensors
+from unified_attn.problem import (
+    NO_EXTRAS,
+    Batch,
+    Cache,
+    Extras,
+    Geometry,
+    Pages,
+    Scoring,
+    check_tensors,
+)
 from unified_attn.providers.sdpa_calls import CALL_FOR_DEVICE, Mask
 
 NAME = "sdpa"
@@ -72,9 +81,10 @@ def attend(
     out: torch.Tensor,
     scoring: Scoring,
     cache: Cache | None = None,
+    extras: Extras = NO_EXTRAS,
 ) -> None:
     geometry = plan.geometry
-    check_tensors(geometry, plan.batch, query, key, value, out, scoring, cache)
+    check_tensors(geometry, plan.batch, query, key, value, out, scoring, cache, extras)
     prepare(geometry, scoring, query.device)
     if cache is not None and key is not None and value is not None:
         store(geometry, key, value, cache)
