@@ -15,6 +15,8 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 HEAD_SIZES = range(8, 513, 8)
 PAGE_MULTIPLE = 16
+# A query of up to this many tokens is a decode. Its new tokens span at most two pages.
+DECODE_TOKENS = 16
 # With `token_scales`, each row of the cache ends in the float32 scales of its key and its value,
 # padded so that rows stay aligned.
 TOKEN_SCALE_BYTES = 16
