@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from vllm_attn_plugin.bench import command as bench
 from vllm_attn_plugin.bench.errors import UsageError
+from vllm_attn_plugin.check import command as check
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,7 +14,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="vllm-attn", description="Tools for the UNIFIED_ATTN attention backend."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    bench.configure(commands.add_parser("bench", help=bench.SUMMARY, description=bench.SUMMARY))
+    for name, command in (("bench", bench), ("check", check)):
+        summary = command.SUMMARY
+        command.configure(commands.add_parser(name, help=summary, description=summary))
     args = parser.parse_args(argv)
     try:
         status: int = args.run(args)

@@ -1,18 +1,14 @@
 """Which kernels each component of a model runs: `--additional-config '{"unified_attn": ...}'`."""
 
-import importlib
-from typing import cast
-
+import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from unified_attn.providers import Provider
+from unified_attn.problem import Geometry, Scoring
+from unified_attn.providers import Graphs, Provider, choice
 from vllm_attn_plugin import BACKEND_NAME
-
-SECTION = "unified_attn"
-COMPONENTS = ("all", "decoder", "cross", "encoder", "vision")
-PROVIDERS = ("auto", "triton", "sdpa")
+from vllm_attn_plugin.components import choices_in
 
 # vLLM prints only the loggers below its own.
 logger = init_logger("vllm.unified_attn")
@@ -20,22 +16,31 @@ logger = init_logger("vllm.unified_attn")
 
 def requested(config: VllmConfig, component: str) -> str:
     """The provider that the user named for a component, or "auto"."""
-    extra = config.additional_config if isinstance(config.additional_config, dict) else {}
-    section: object = next((value for key, value in extra.items() if _clean(key) == SECTION), {})
-    if not isinstance(section, dict):
-        raise ValueError(
-            f'"{SECTION}" in --additional-config must map components to providers, '
-            f'as in {{"all": "triton"}}, but is {section!r}.'
-        )
-    choices = {
-        _one_of(key, COMPONENTS, "component"): _one_of(value, PROVIDERS, "provider")
-        for key, value in section.items()
-    }
-    return choices.get(component, choices.get("all", "auto"))
+    name = choices_in(config.additional_config)[component]
+    if name == "flash_attn" and (version := config.attention_config.flash_attn_version):
+        return f"flash_attn_{version}"
+    return name
 
 
-def provider_named(name: str) -> Provider:
-    return cast(Provider, importlib.import_module(f"unified_attn.providers.{name}"))
+def provider_for(
+    config: VllmConfig, component: str, geometry: Geometry, scoring: Scoring, device: torch.device
+) -> Provider:
+    """The prepared provider of one layer."""
+    name = requested(config, component)
+    refusal = f"{BACKEND_NAME} cannot run {component} attention on {name}"
+    try:
+        provider = choice.choose(name, component, geometry, scoring, device).provider
+    except ValueError as error:
+        raise ValueError(f"{refusal}. {error}") from None
+    # The other components tell vLLM through their builder, and it captures less.
+    graphed_tower = component == "vision" and config.compilation_config.cudagraph_mm_encoder
+    if graphed_tower and provider.GRAPHS is Graphs.NEVER:
+        raise ValueError(f"{refusal} in a CUDA graph. Choose auto, or drop cudagraph_mm_encoder.")
+    announce(component, provider.NAME)
+    return provider
+
+
+provider_named = choice.named
 
 
 def choose_provider(config: VllmConfig, component: str) -> Provider:
@@ -43,21 +48,8 @@ def choose_provider(config: VllmConfig, component: str) -> Provider:
     if name == "auto":
         name = "triton" if current_platform.is_cuda_alike() else "sdpa"
     announce(component, name)
-    return provider_named(name)
+    return provider_named("flash_attn_3" if name == "flash_attn" else name)
 
 
 def announce(component: str, kernels: str) -> None:
     logger.info_once("%s: %s attention runs on %s", BACKEND_NAME, component, kernels)
-
-
-def _clean(word: object) -> str:
-    return str(word).strip().lower()
-
-
-def _one_of(word: object, valid: tuple[str, ...], what: str) -> str:
-    if _clean(word) not in valid:
-        raise ValueError(
-            f'{BACKEND_NAME} has no {what} {word!r} (under "{SECTION}" in --additional-config). '
-            f"Choose from: {', '.join(valid)}."
-        )
-    return _clean(word)

@@ -1,105 +1,147 @@
 """The sdpa provider on PyTorch, and on a stand-in for Gaudi's FusedSDPA."""
 
-import math
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from attention_case import GPU, KINDS, MIXED, Case, check
-from unified_attn.providers import sdpa, sdpa_calls
+import stand_ins
+from attention_case import DEVICE, GPU, MIXED, Case, Inputs, check
+from unified_attn.providers import sdpa, sdpa_calls, sdpa_masks
 from unified_attn.providers.sdpa_calls import Mask
+from vllm_attn_plugin.check.cases import cases_for
 
-pytestmark = pytest.mark.skipif(GPU, reason="the cases are made on the GPU, which sdpa refuses")
-
-
-def fused_sdpa_stand_in(
-    q, k, v, mask, dropout, is_causal, scale, softmax_mode, recompute, lengths, padding_side, /
-):
-    """Positional only, top-left, and as strict as Habana's wrapper."""
-    assert q.dim() == k.dim() == v.dim() == 4
-    assert (dropout, recompute, padding_side) == (0.0, True, "right")
-    assert softmax_mode in ("None", "fast") or (softmax_mode, q.dtype) == ("fp32", torch.bfloat16)
-    assert not (is_causal and mask is not None)
-    assert lengths is None or (is_causal and lengths.shape == q.shape[:1])
-    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    logits = q.float() @ k.mT * scale
-    if mask is not None:
-        assert (mask.dim(), mask.dtype) == (4, q.dtype)
-        logits += mask
-    if is_causal:
-        logits[..., torch.ones(logits.shape[-2:]).triu(1).bool()] = -math.inf
-    if lengths is not None:
-        logits[..., lengths[0] :] = -math.inf
-    return (logits.softmax(-1) @ v).to(q.dtype)  # A row without keys gives NaN.
+CASES = cases_for(DEVICE)
+REFUSED = {"int8 by token": "scales per token", "fp8 by token": "scales per token"}
+REFUSED["invariant"] = "batch invariance"
 
 
-@pytest.fixture(params=["pytorch", "fused_sdpa"])
-def masks(request, monkeypatch):
-    """Routes the provider to one library, and collects the mask of each call."""
-    kernels = SimpleNamespace(FusedSDPA=SimpleNamespace(apply=fused_sdpa_stand_in))
-    monkeypatch.setitem(sys.modules, "habana_frameworks.torch.hpex.kernels", kernels)
+@pytest.fixture(params=["cuda"] if GPU else ["cpu", "cuda", "hpu"])
+def library(request, monkeypatch):
+    """The tensors here get the calls that those of this device would."""
+    if request.param == "hpu":
+        stand_ins.install_gaudi(monkeypatch)
+    libraries = sdpa_calls.LIBRARY_FOR_DEVICE
+    monkeypatch.setitem(libraries, DEVICE.type, libraries[request.param])
+    return request.param
+
+
+@pytest.fixture
+def masks(library, monkeypatch):
+    """Collects the mask of each call, whether a library or our own arithmetic gets it."""
     seen = []
 
-    def call(q, k, v, mask, scale):
-        seen.append(mask)
-        return getattr(sdpa_calls, request.param)(q, k, v, mask, scale)
+    def recording(function):
+        return lambda q, k, v, mask, *rest: seen.append(mask) or function(q, k, v, mask, *rest)
 
-    monkeypatch.setitem(sdpa_calls.CALL_FOR_DEVICE, "cpu", call)
+    libraries = sdpa_calls.LIBRARY_FOR_DEVICE
+    call = recording(libraries[DEVICE.type].call)
+    monkeypatch.setitem(libraries, DEVICE.type, libraries[DEVICE.type]._replace(call=call))
+    monkeypatch.setattr(sdpa_calls, "by_hand", recording(sdpa_calls.by_hand))
     return seen
 
 
-@pytest.mark.usefixtures("masks")
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", KINDS)
-def test_kinds(name, dtype):
-    check(replace(KINDS[name], dtype=dtype), sdpa)
+@pytest.mark.usefixtures("library")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in REFUSED])
+def test_conformance(name, dtype):
+    case = CASES[name]
+    check(case if case.dtype == torch.float32 else replace(case, dtype=dtype), sdpa)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_it_cannot_do_is_refused(name):
+    with pytest.raises(ValueError, match=f"sdpa does not support .*{REFUSED[name]}"):
+        check(CASES[name], sdpa)
 
 
 WHOLE = ((40, 40),)
+AFTER_CONTEXT = "lower right where the library has it"
 
 
 @pytest.mark.parametrize(
     ("case", "expected"),
     [
         (Case(WHOLE), Mask.TRIANGLE),
-        (Case(WHOLE, page=528), Mask.TRIANGLE),
+        (Case(WHOLE, causal=(True,)), Mask.TRIANGLE),
+        (Case(WHOLE, spans=()), Mask.TRIANGLE),
         (Case(((50, 40),), "encoder", causal=True), Mask.TRIANGLE),
-        (Case(((40, 41),)), torch.Tensor),
-        (Case(((40, 568),), page=528), torch.Tensor),
+        (Case(((40, 41),)), AFTER_CONTEXT),
+        # Hybrid models have pages that are no power of two, and cut prompts at their ends.
+        (Case(WHOLE, page=528), Mask.TRIANGLE),
+        (Case(((528, 528),), page=528), Mask.TRIANGLE),
+        (Case(((40, 568),), page=528), AFTER_CONTEXT),
+        (Case(((400, 800),), page=400), AFTER_CONTEXT),
         (Case(WHOLE, window=39), torch.Tensor),
+        (Case(WHOLE, window=9, prefix_lens=(5,)), torch.Tensor),
+        (Case(WHOLE, spans=((0, 5, 9),)), torch.Tensor),
         (Case(WHOLE, alibi="linear"), torch.Tensor),
         (Case(((50, 40),), "encoder", window=5, alibi="sqrt"), torch.Tensor),
         (Case(((1, 41),)), Mask.NONE),
         (Case(WHOLE, causal=False), Mask.NONE),
+        (Case(WHOLE, causal=(False,)), Mask.NONE),
         (Case(WHOLE, "cross"), Mask.NONE),
         (Case(WHOLE, "encoder"), Mask.NONE),
     ],
 )
-def test_is_causal_stands_only_for_a_whole_plainly_causal_sequence(masks, case, expected):
+def test_is_causal_stands_only_for_a_whole_plainly_causal_sequence(library, masks, case, expected):
     check(case, sdpa)
     (mask,) = masks
-    assert expected in (type(mask), mask if isinstance(mask, Mask) else None)
+    if expected is AFTER_CONTEXT:
+        expected = Mask.LOWER_RIGHT if library == "cuda" else torch.Tensor
+    assert (mask if isinstance(mask, Mask) else type(mask)) is expected
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 33}, {"alibi": "linear"}], ids=str)
-def test_masks_stay_within_their_bound(masks, monkeypatch, options):
-    monkeypatch.setattr(sdpa, "MASK_ELEMENTS", 3000)
-    check(Case(MIXED, **options), sdpa)
-    assert 0 < max(mask.numel() for mask in masks if isinstance(mask, torch.Tensor)) <= 3000
+@pytest.mark.usefixtures("library")
+def test_is_causal_after_cached_tokens_would_be_noticed(monkeypatch):
+    chunks = sdpa_masks.chunks
+    monkeypatch.setattr(
+        sdpa_masks, "chunks", lambda *a: (c._replace(mask=Mask.TRIANGLE) for c in chunks(*a))
+    )
+    with pytest.raises(AssertionError, match="errs by"):
+        check(Case(((40, 41),)), sdpa)
+
+
+@pytest.mark.skipif(GPU, reason="the stand-in runs on the CPU")
+def test_fused_sdpa_gets_the_valid_length_with_is_causal_and_only_then(monkeypatch):
+    calls = stand_ins.install_gaudi(monkeypatch)
+    check(Case(((40, 40), (7, 30))), sdpa)
+    whole, after_context = ((call[3], call[5], call[9]) for call in calls)
+    assert whole == (None, True, 40)
+    assert (after_context[0].shape, *after_context[1:]) == ((1, 1, 7, 30), False, None)
 
 
 @pytest.mark.parametrize(
-    "options", [{"softcap": 2.0}, {"sinks": True}, {"cache_dtype": torch.float8_e5m2}], ids=str
+    "name",
+    [
+        *("mixed", "window", "two-sided window", "ALiBi", "kept prefix", "log-sum-exp with sinks"),
+        *("spans", "spans beyond a window", "spans within a window"),
+    ],
 )
-def test_what_it_cannot_do_is_refused(options):
-    with pytest.raises(ValueError, match="does not support"):
-        check(Case(WHOLE, **options), sdpa)
+def test_masks_stay_within_their_bound(masks, monkeypatch, name):
+    monkeypatch.setattr(sdpa_masks, "MASK_ELEMENTS", 3000)
+    monkeypatch.setattr(sdpa_masks, "LOWER_RIGHT_ELEMENTS", 3000)
+    check(CASES[name], sdpa)
+    assert len(masks) > len(CASES[name].lengths)
+    assert all(mask.numel() <= 3000 for mask in masks if isinstance(mask, torch.Tensor))
 
 
-def test_it_imports_no_triton():
-    program = "import sys, unified_attn.providers.sdpa; sys.exit('triton' in sys.modules)"
+def test_fp8_writes_saturate():
+    inputs = Inputs(Case(MIXED, cache_dtype=torch.float8_e4m3fn))
+    inputs.value[0] = 6e4
+    assert inputs.attend(sdpa).isfinite().all()
+
+
+def test_choosing_and_running_it_imports_neither_triton_nor_vllm():
+    program = """
+import sys, torch
+from unified_attn.conformance import KINDS, Inputs
+from unified_attn.providers.choice import choose
+
+inputs = Inputs(KINDS["mixed"], torch.device("cpu"))
+inputs.attend(choose("auto", "decoder", inputs.geometry, inputs.scoring, inputs.device).provider)
+sys.exit("triton" in sys.modules or "vllm" in sys.modules)
+"""
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -1,5 +1,9 @@
-"""Ways to compute attention, behind one interface: plan once per batch, attend once per layer."""
+"""Ways to compute attention, behind one interface: plan once per batch, attend once per layer.
 
+`choice` picks one, and imports no other.
+"""
+
+from enum import IntEnum
 from typing import Any, Protocol
 
 import torch
@@ -7,10 +11,19 @@ import torch
 from unified_attn.problem import NO_EXTRAS, Batch, Cache, Extras, Geometry, Scoring
 
 
+class Graphs(IntEnum):
+    """The batches that a CUDA graph of `attend` can replay."""
+
+    NEVER = 0
+    UNIFORM = 1  # Those whose queries are as long as the captured ones.
+    ALWAYS = 2
+
+
 class Provider(Protocol):
-    """What each module of this package offers."""
+    """`prepare` raises for what a provider cannot do, so that it is known at start-up."""
 
     NAME: str
+    GRAPHS: Graphs
 
     def prepare(self, geometry: Geometry, scoring: Scoring, device: torch.device) -> None:
         """Claim the memory that layers share, or raise ValueError if this cannot run."""
@@ -41,3 +54,9 @@ class Provider(Protocol):
 
     def warm_up(self, plan: Any, *arguments: Any) -> None:
         """Compile all that `attend` could need for any batch, given these arguments of it."""
+
+
+def refuse(provider: str, needed: dict[str, bool]) -> None:
+    """Raise if any of these features, which the provider lacks, is needed."""
+    if features := [feature for feature, is_needed in needed.items() if is_needed]:
+        raise ValueError(f"{provider} does not support {' or '.join(features)}.")

@@ -1,13 +1,11 @@
-"""Dense attention, a sequence at a time: PyTorch's on a CPU, FusedSDPA on Gaudi. No Triton."""
+"""Dense attention, a sequence at a time: PyTorch's, or FusedSDPA on Gaudi. No Triton."""
 
 import math
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
-from unified_attn import reference
 from unified_attn.problem import (
     NO_EXTRAS,
     Batch,
@@ -15,20 +13,16 @@ from unified_attn.problem import (
     Extras,
     Geometry,
     Pages,
+    Ranges,
     Scoring,
     check_tensors,
 )
-from unified_attn.providers.sdpa_calls import CALL_FOR_DEVICE, Mask
+from unified_attn.providers import Graphs, epilogue, refuse, sdpa_calls, sdpa_masks
+from unified_attn.providers.sdpa_calls import LIBRARY_FOR_DEVICE
+from unified_attn.providers.sdpa_masks import Sequence
 
 NAME = "sdpa"
-# Queries that need a mask go in chunks, so that it has at most this many elements.
-MASK_ELEMENTS = 1 << 22
-
-
-class Sequence(NamedTuple):
-    queries: range
-    keys: range  # Rows of the packed keys, or positions in `pages`.
-    pages: torch.Tensor | None
+GRAPHS = Graphs.NEVER  # Its calls follow the lengths, which it reads on the host.
 
 
 class Plan(NamedTuple):
@@ -38,15 +32,15 @@ class Plan(NamedTuple):
 
 
 def prepare(geometry: Geometry, scoring: Scoring, device: torch.device) -> None:
-    missing = {
-        f"a {device.type} device": device.type not in CALL_FOR_DEVICE,
-        "an fp8 KV cache": geometry.fp8,
-        "soft caps": bool(scoring.softcap),
-        "attention sinks": scoring.sinks is not None,
-    }
-    for feature, needed in missing.items():
-        if needed:
-            raise ValueError(f"The sdpa provider does not support {feature}; triton does.")
+    refuse(
+        NAME,
+        {
+            f"{device.type} devices": device.type not in LIBRARY_FOR_DEVICE,
+            "fp8 KV caches on Gaudi": geometry.fp8 and device.type == "hpu",
+            "KV caches with scales per token": geometry.token_scales,
+            "batch invariance": geometry.invariant,
+        },
+    )
 
 
 def reserve(geometry: Geometry, device: torch.device, sequences: int, tokens: int) -> None:
@@ -54,23 +48,42 @@ def reserve(geometry: Geometry, device: torch.device, sequences: int, tokens: in
 
 
 def plan(geometry: Geometry, batch: Batch, storage: None = None) -> Plan:
-    queries = _ranges(batch.query_starts[: batch.sequences + 1])
+    def each(values: torch.Tensor | int) -> list:
+        count = batch.sequences
+        return values[:count].tolist() if isinstance(values, torch.Tensor) else [values] * count
+
+    def ranges(starts: torch.Tensor) -> list[range]:
+        return [range(*bounds) for bounds in pairwise(starts[: batch.sequences + 1].tolist())]
+
     if isinstance(batch.keys, Pages):
-        keys = [range(length) for length in batch.keys.kv_lens.tolist()]
-        sequences = list(map(Sequence, queries, keys, batch.keys.table))
+        keys, kv_lens = list(batch.keys.table), each(batch.keys.kv_lens)
+    elif isinstance(batch.keys, Ranges):
+        keys, kv_lens = each(batch.keys.starts), each(batch.keys.kv_lens)
     else:
-        keys = _ranges(batch.keys[: batch.sequences + 1])
-        sequences = [Sequence(*spans, None) for spans in zip(queries, keys, strict=True)]
-    return Plan(geometry, batch, sequences)
+        keys, kv_lens = each(batch.keys), [len(rows) for rows in ranges(batch.keys)]
+
+    rows = ranges(batch.query_starts)
+    prefix_lens = each(0)
+    spans: list[torch.Tensor | None] = [None] * batch.sequences
+    if geometry.keeps_prefix and batch.prefix_lens is not None:
+        prefix_lens = each(batch.prefix_lens)
+    if geometry.spans and batch.spans is not None:
+        on_host = batch.spans.cpu()
+        spans = [own if (own := on_host[r.start : r.stop]).any() else None for r in rows]
+    causal = map(bool, each(batch.causal))
+    return Plan(
+        geometry, batch, list(map(Sequence, rows, kv_lens, keys, causal, prefix_lens, spans))
+    )
 
 
 def store(geometry: Geometry, key: torch.Tensor, value: torch.Tensor, cache: Cache) -> None:
     assert cache.slots is not None
-    (tokens,) = torch.nonzero(cache.slots >= 0, as_tuple=True)
+    (tokens,) = torch.nonzero(cache.slots[: len(key)] >= 0, as_tuple=True)
+    new = torch.cat([key[tokens], value[tokens]], dim=-1)
+    if geometry.fp8:
+        new = epilogue.quantize(new, _scales(geometry, cache), cache.pages.dtype)
     slots, page_size = cache.slots[tokens], cache.pages.shape[2]
-    cache.pages[slots // page_size, :, slots % page_size] = torch.cat(
-        [key[tokens], value[tokens]], dim=-1
-    )
+    cache.pages[slots // page_size, :, slots % page_size] = new
 
 
 def attend(
@@ -83,89 +96,71 @@ def attend(
     cache: Cache | None = None,
     extras: Extras = NO_EXTRAS,
 ) -> None:
-    geometry = plan.geometry
+    geometry, device = plan.geometry, query.device
     check_tensors(geometry, plan.batch, query, key, value, out, scoring, cache, extras)
-    prepare(geometry, scoring, query.device)
+    prepare(geometry, scoring, device)
     if cache is not None and key is not None and value is not None:
-        store(geometry, key, value, cache)
-    out.zero_()
+        store(geometry, key[: plan.batch.tokens], value[: plan.batch.tokens], cache)
+
+    library = LIBRARY_FOR_DEVICE[device.type]
+    by_hand = bool(scoring.softcap) or any(
+        tensor is not None for tensor in (scoring.alibi_slopes, scoring.sinks, extras.lse)
+    )
+    result = epilogue.zeroed_result(geometry, out, extras)
+    lse = out.new_empty(out.shape[:2], dtype=torch.float32) if extras.lse is None else extras.lse
+    if by_hand:
+        lse.fill_(-math.inf)
     for sequence in plan.sequences:
-        for positions, wanted in _chunks(plan, sequence, scoring):
-            first = sequence.queries.stop - len(sequence.keys) + positions.start
-            rows = slice(first, first + len(positions))
-            keys, values = _gather(geometry, sequence, wanted, key, value, cache)
-            q, k, v = (x.transpose(0, 1)[None] for x in (query[rows], keys, values))
-            mask = _mask(plan, positions, wanted, scoring, q)
-            result = CALL_FOR_DEVICE[q.device.type](q, k, v, mask, scoring.scale)
-            out[rows] = result[0].transpose(0, 1)
+        own = slice(sequence.rows.start, sequence.rows.stop)
+        for chunk in sdpa_masks.chunks(geometry, sequence, by_hand, library.has_lower_right):
+            rows = sequence.indices(chunk.positions)
+            # Copies, since fused kernels need aligned rows.
+            queries = query[own][rows].clone(memory_format=torch.contiguous_format)
+            keys, values = _gather(geometry, sequence, chunk.keys, key, value, cache)
+            q, k, v = (x.transpose(0, 1) for x in (queries, keys, values))
+            if by_hand:
+                seen, behind = sdpa_masks.visible(geometry, sequence, chunk, device)
+                attended, sums = sdpa_calls.by_hand(q, k, v, seen, behind, scoring)
+                lse[own][rows] = sums.T
+            else:
+                mask = chunk.mask or sdpa_masks.visible(geometry, sequence, chunk, device)[0]
+                attended = library.call(q, k, v, mask, scoring.scale)
+            result[own][rows] = attended.transpose(0, 1)
+        if scoring.sinks is not None:
+            epilogue.add_sinks(result[own], lse[own], scoring.sinks)
+    if extras.out_scale is not None:
+        out.copy_(epilogue.quantize(result, extras.out_scale, out.dtype))
 
 
 def warm_up(plan: Plan, *arguments: object) -> None:
     """There is nothing to compile."""
 
 
-def _ranges(starts: torch.Tensor) -> list[range]:
-    return [range(*bounds) for bounds in pairwise(starts.tolist())]
-
-
-def _is_plain(plan: Plan, scoring: Scoring) -> bool:
-    return plan.geometry.window is None and scoring.alibi_slopes is None
-
-
-def _chunks(plan: Plan, sequence: Sequence, scoring: Scoring) -> Iterator[tuple[range, range]]:
-    """Positions of the queries of each call, and of the keys that any of them sees.
-
-    Queries that see no key are left out. So are keys behind the window, which may hold NaN.
-    """
-    queries, keys = len(sequence.queries), len(sequence.keys)
-    behind = plan.geometry.window or queries + keys
-    ahead = 1 if plan.batch.causal else behind
-    positions = range(max(keys - queries, 1 - ahead), keys) if keys else range(0)
-    size = len(positions)
-    if not _is_plain(plan, scoring) or (plan.batch.causal and queries < keys):
-        heads = 1 if scoring.alibi_slopes is None else plan.geometry.query_heads
-        size = MASK_ELEMENTS // (heads * max(keys, 1))
-    size = max(size, 1)
-    for first in positions[::size]:
-        chunk = range(first, min(first + size, keys))
-        yield chunk, range(max(first - behind + 1, 0), min(chunk[-1] + ahead, keys))
-
-
-def _mask(
-    plan: Plan, positions: range, keys: range, scoring: Scoring, q: torch.Tensor
-) -> Mask | torch.Tensor:
-    causal = plan.batch.causal
-    if _is_plain(plan, scoring):
-        if not causal or len(positions) == 1:
-            return Mask.NONE
-        if positions == keys:
-            return Mask.TRIANGLE
-    behind = _indices(positions, q.device)[:, None] - _indices(keys, q.device)
-    bias = q.new_zeros(1, 1, 1)
-    if scoring.alibi_slopes is not None:
-        bias = reference.alibi_bias(behind, scoring.alibi_slopes, scoring.alibi_sqrt).to(q.dtype)
-    return torch.where(reference.visible(behind, causal, plan.geometry.window), bias, -math.inf)[
-        None
-    ]
-
-
-def _indices(span: range, device: torch.device) -> torch.Tensor:
-    return torch.arange(span.start, span.stop, device=device)
+def _scales(geometry: Geometry, cache: Cache) -> torch.Tensor:
+    """[KV heads, row size]: what each element of an fp8 row was divided by."""
+    scales = cache.pages.new_ones(geometry.kv_heads, geometry.row_size, dtype=torch.float32)
+    halves = scales.split([geometry.key_size, geometry.value_size], dim=1)
+    for half, scale in zip(halves, (cache.key_scale, cache.value_scale), strict=True):
+        if scale is not None:
+            half.copy_(scale.reshape(-1, 1))
+    return scales
 
 
 def _gather(
     geometry: Geometry,
     sequence: Sequence,
-    wanted: range,
+    runs: list[range],
     key: torch.Tensor | None,
     value: torch.Tensor | None,
     cache: Cache | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    if cache is None:
+    if isinstance(sequence.keys, int):
         assert key is not None and value is not None
-        rows = slice(sequence.keys.start + wanted.start, sequence.keys.start + wanted.stop)
-        return key[rows], value[rows]
-    assert sequence.pages is not None
-    page_size, positions = cache.pages.shape[2], _indices(wanted, cache.pages.device)
-    held = cache.pages[sequence.pages[positions // page_size], :, positions % page_size]
+        rows = [slice(sequence.keys + run.start, sequence.keys + run.stop) for run in runs]
+        return torch.cat([key[r] for r in rows]), torch.cat([value[r] for r in rows])
+    assert cache is not None
+    page_size, positions = cache.pages.shape[2], sdpa_masks.arange(runs, cache.pages.device)
+    held = cache.pages[sequence.keys[positions // page_size], :, positions % page_size]
+    if geometry.fp8:
+        held = (held.float() * _scales(geometry, cache)).to(geometry.dtype)
     return held[..., : geometry.key_size], held[..., geometry.key_size :]

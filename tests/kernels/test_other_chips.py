@@ -1,0 +1,49 @@
+"""The tiles and code paths that other chips get, run on the GPU that is here."""
+
+import pytest
+import torch
+
+from attention_case import DECODES, DEVICE, MIXED, PACKED, Case, check
+from offline_compile import CHIPS
+from unified_attn.ops import resources, tiles
+from unified_attn.ops.chip import chip_of
+from unified_attn.problem import Geometry
+
+CASES = {
+    "decode 128": Case(DECODES, size=128),
+    "mixed 64": Case(MIXED),
+    "mixed 128": Case(MIXED, size=128),
+    "mixed 256": Case(MIXED, size=256),
+    "encoder 80": Case(PACKED, "encoder", size=80),
+    "encoder 512": Case(PACKED, "encoder", size=512),
+    "float32 128": Case(MIXED, size=128, dtype=torch.float32),
+    "fp8 128": Case(MIXED, size=128, cache_dtype=torch.float8_e4m3fn),
+}
+
+
+def distinct_chips(case):
+    """Chips that would compile the same kernels run once, under all their names."""
+    stored = None if case.kind == "encoder" else case.cache_dtype or case.dtype
+    geometry = Geometry(*case.heads, case.size, case.size, case.dtype, None, stored)
+    groups = {}
+    for name, chip in CHIPS.items():
+        if not chip.is_hopper:
+            code = (chip.backend, chip.has_dependent_launch, geometry.fp8 and chip.has_e4m3)
+            groups.setdefault((code, tiles.choose(geometry, chip).builds), []).append(name)
+    return ["+".join(names) for names in groups.values()]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "chips"), [(name, chips) for name in CASES for chips in distinct_chips(CASES[name])]
+)
+def test_tiles_of_other_chips(monkeypatch, name, chips):
+    if not chip_of(DEVICE).is_hopper:
+        pytest.skip("only Hopper has the room and the instructions of all the others")
+    monkeypatch.setattr(resources, "chip_of", lambda device: CHIPS[chips.partition("+")[0]])
+    try:
+        resources.setup_for.cache_clear()
+        check(CASES[name])
+    finally:
+        resources.setup_for.cache_clear()
+        resources.scratch.cache_clear()

@@ -1,0 +1,1 @@
+"""`vllm-attn check`: do the providers compute the right thing on this machine?"""
