@@ -71,10 +71,9 @@ def registers_and_spilled_bytes(kernel):
 def compile_all(chip_name, **case):
     """Name, shared memory and spilled bytes of every kernel that this geometry can launch."""
     inputs = Inputs(Case(((3, 3),), **case))
-    tensors = (inputs.query, inputs.key, inputs.value, inputs.blank_output())
     with compiling_for(CHIPS[chip_name]) as compiled:
         plan = kernels.plan(inputs.geometry, inputs.batch)
-        kernels.warm_up(plan, *tensors, inputs.scoring, inputs.cache)
+        kernels.warm_up(plan, *inputs.operands(inputs.blank_output()))
     return [
         (k.name, k.metadata.shared, registers_and_spilled_bytes(k)[1] if "cubin" in k.asm else 0)
         for k in compiled

@@ -276,8 +276,10 @@ class Inputs:
             if lse is not None:
                 # Where no key is seen both must be -inf, which subtraction would make NaN.
                 empty = exact_lse.isneginf() & lse[rows].isneginf()
-                found = (x.masked_fill(empty, 1) for x in (lse[rows], exact_lse, plain_lse))
-                _compare(f"log-sum-exp of {name}", *found, eps=torch.finfo(self.case.dtype).eps)
+                found, exact, plain = (
+                    x.masked_fill(empty, 1) for x in (lse[rows], exact_lse, plain_lse)
+                )
+                _compare(f"lse of {name}", found, exact, plain, torch.finfo(self.case.dtype).eps)
 
 
 def _compare(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attention_case import KINDS, MIXED, Case, Inputs, check
+from attention_case import FEATURES, KINDS, MIXED, Case, Inputs, check
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -14,6 +14,11 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 @pytest.mark.parametrize("name", KINDS)
 def test_kinds(name):
     check(KINDS[name])
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_features(name):
+    check(FEATURES[name])
 
 
 @pytest.mark.parametrize("heads", [(1, 1), (3, 3), (7, 1), (6, 2), (20, 1), (71, 1)])

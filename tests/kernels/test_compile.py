@@ -32,6 +32,7 @@ def compiler():
         *({"size": size, "cache_dtype": E4M3} for size in (64, 128)),
         {"size": 64, "kind": "cross"},
         {"size": 64, "window": 128, "sinks": True},
+        {"size": 40, "value_size": 32},
     ],
     ids=str,
 )
@@ -43,16 +44,28 @@ def test_sm_90_variants_fit_and_hardly_spill(compiler, case):
         assert spilled <= SPILL_LIMIT, name
 
 
-def test_rows_that_the_hopper_kernel_cannot_copy_stay_with_the_portable_one(compiler):
-    compiled = compiler("sm_90", {"size": 40, "value_size": 32})
-    names = {name for name, _, _ in compiled}
-    assert "attention_portable" in names
-    assert "attention_hopper" not in names
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"spans": (), "window": 64, "invariant": True, "lse": True, "out_dtype": E4M3},
+        {"prefix_lens": (1,), "window": 64, "cache_dtype": torch.int8, "token_scales": True},
+    ],
+    ids=str,
+)
+def test_features_compile_for_sm_90(compiler, case):
+    for name, shared, _ in compiler("sm_90", {"dtype": BF16, "size": 128, **case}):
+        assert shared <= CHIPS["sm_90"].shared_memory, name
 
 
 @pytest.mark.parametrize(
     ("chip", "cache_dtype"),
-    [("sm_80", torch.float8_e5m2), ("sm_89", E4M3), ("gfx942", torch.float8_e4m3fnuz)],
+    [
+        ("sm_80", torch.float8_e5m2),
+        ("sm_80", E4M3),
+        ("sm_89", E4M3),
+        ("gfx942", torch.float8_e4m3fnuz),
+        ("gfx1100", E4M3),
+    ],
 )
 def test_each_fp8_format_compiles(compiler, chip, cache_dtype):
     for name, shared, _ in compiler(chip, {"dtype": BF16, "cache_dtype": cache_dtype}):

@@ -35,19 +35,6 @@ def test_a_step_stores_its_own_tokens_and_no_more(lengths):
     torch.testing.assert_close(inputs.cache.pages, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    ("cache_dtype", "largest"), [(torch.float8_e4m3fn, 448), (torch.float8_e5m2, 57344)]
-)
-def test_fp8_writes_are_scaled_and_saturate(cache_dtype, largest):
-    key = torch.tensor([0.25, -1.5, 6e4, -6e4] * 4, device=DEVICE).to(HALF).view(1, 1, 16)
-    pages = torch.zeros(1, 1, 16, 32, device=DEVICE).to(cache_dtype)
-    scales = torch.tensor([[0.5], [0.125]], device=DEVICE)
-    cache = Cache(pages, integers([0], torch.int64), *scales)
-    kernels.store(Geometry(1, 1, 16, 16, HALF, None, cache_dtype), key, key, cache)
-    stored = pages.float()[0, 0, 0].view(2, 16)[:, :4].tolist()
-    assert stored == [[0.5, -3, largest, -largest], [2, -12, largest, -largest]]
-
-
 def test_one_sequence_cannot_poison_another():
     inputs = Inputs(Case(((1, 600), (1, 600), (40, 600)), shares=((1, 0, 30),)))
     clean = inputs.attend()

@@ -6,10 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-from attention_case import DEVICE, GPU, Case, Inputs, check, items_of
+from attention_case import DEVICE, GPU, Case, Inputs, integers, items_of
 from offline_compile import CHIPS
 from unified_attn.ops import resources, running, tiles
 from unified_attn.providers import triton as kernels
@@ -125,8 +123,7 @@ def test_nothing_compiles_after_the_warm_up(kind, monkeypatch):
     case = Case(((3, 3),), kind, heads=(12, 3))
     inputs = Inputs(case)
     plan = kernels.plan(inputs.geometry, inputs.batch)
-    tensors = (inputs.query, inputs.key, inputs.value, inputs.blank_output())
-    kernels.warm_up(plan, *tensors, inputs.scoring, inputs.cache)
+    kernels.warm_up(plan, *inputs.operands(inputs.blank_output()))
 
     compiled = []
     monkeypatch.setattr(
@@ -136,47 +133,8 @@ def test_nothing_compiles_after_the_warm_up(kind, monkeypatch):
         for lengths in ((1, 1), (1, 17), (16, 16), (1, 600), (1500, 1500)):
             if count * lengths[0] < 30_000:
                 Inputs(replace(case, lengths=(lengths,) * count)).attend()
+
+    # Metadata may be a slice of a larger buffer, at any offset.
+    inputs.batch = inputs.batch._replace(query_starts=integers([0, 0, 3])[1:])
+    inputs.check(inputs.attend())
     assert compiled == []
-
-
-@st.composite
-def cases(draw):
-    kind = draw(st.sampled_from(["decoder", "cross", "encoder"]))
-    longest = 1500 if GPU else 150
-    sizes = st.one_of(st.integers(0, 20), st.integers(0, longest))
-    lengths = []
-    for _ in range(draw(st.integers(1, 8 if GPU else 3))):
-        queries, context = draw(sizes), draw(st.one_of(sizes, st.integers(500, 700)))
-        lengths.append(
-            (queries, {"decoder": queries + context, "cross": context}.get(kind, queries))
-        )
-    # Drawn together: on a GPU each combination costs a compilation.
-    compiled = draw(
-        st.sampled_from(
-            [
-                {"heads": (7, 1), "size": 128},
-                {"heads": (6, 6), "size": 72, "sinks": True, "page": 32},
-                {"heads": (8, 2), "window": 77, "softcap": 2.0},
-            ]
-        )
-    )
-    return Case(
-        tuple(lengths),
-        kind,
-        layout=draw(st.sampled_from(["BNH", "BHN", "HBN"])),
-        causal=kind == "decoder" and draw(st.booleans()),
-        padding=draw(st.integers(1, 40)),
-        **compiled,
-    )
-
-
-@settings(
-    max_examples=150 if GPU else 25,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(cases())
-def test_random_batches(case):
-    check(case)

@@ -3,18 +3,26 @@
 import torch
 
 from unified_attn.ops.cache_write import NewTokens
-from unified_attn.ops.launcher import Address
+from unified_attn.ops.chip import Chip
+from unified_attn.ops.launcher import Address, Aligned
 from unified_attn.ops.memory import Packed, Paged
+from unified_attn.ops.output import Output
 from unified_attn.ops.softmax import Logits
-from unified_attn.problem import Cache, Scoring
+from unified_attn.problem import Cache, Extras, Scoring
 
 
 def _in_place(tensor: torch.Tensor) -> Packed | None:
     token_stride, head_stride, stride = tensor.stride()
-    base = Address.of(tensor)
+    base = Aligned.of(tensor)
     if stride != 1 or (token_stride | head_stride) % 8 or (base or 0) % 16:
         return None
     return Packed(base, token_stride, head_stride)
+
+
+def _typed_for(chip: Chip, tensor: torch.Tensor) -> torch.Tensor:
+    if chip.has_e4m3 or tensor.dtype != torch.float8_e4m3fn:
+        return tensor
+    return tensor.view(torch.uint8)
 
 
 def readable(tensor: torch.Tensor) -> Packed:
@@ -29,17 +37,23 @@ def writable(tensor: torch.Tensor) -> Packed:
     return packed
 
 
+def output(chip: Chip, out: torch.Tensor, extras: Extras) -> Output:
+    rows = writable(_typed_for(chip, out))
+    return Output(*rows, Address.of(extras.lse), Address.of(extras.out_scale))
+
+
 def new_tokens(key: torch.Tensor, value: torch.Tensor, cache: Cache) -> NewTokens:
     return NewTokens(readable(key), readable(value), Address.of(cache.slots))
 
 
-def paged(cache: Cache, table: Address | None, table_stride: int | None) -> Paged:
+def paged(chip: Chip, cache: Cache, table: Address | None, table_stride: int | None) -> Paged:
     page_stride, head_stride, slot_stride, stride = cache.pages.stride()
-    if stride != 1:
-        raise ValueError("The cache's last axis must be contiguous.")
+    base = Aligned.of(_typed_for(chip, cache.pages))
+    if stride != 1 or (page_stride | head_stride | slot_stride) % 8 or (base or 0) % 16:
+        raise ValueError("The cache must be 16-byte aligned, with a contiguous last axis.")
     per_head = cache.key_scale is not None and cache.key_scale.numel() > 1
     return Paged(
-        Address.of(cache.pages),
+        base,
         page_stride,
         head_stride,
         slot_stride,

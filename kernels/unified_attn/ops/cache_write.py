@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from unified_attn.ops.fp8 import quantize
 from unified_attn.ops.launch_order import admit_next_kernel, await_inputs
 from unified_attn.ops.memory import (
     Packed,
@@ -16,6 +15,7 @@ from unified_attn.ops.memory import (
     packed_rows,
     store_chunks,
 )
+from unified_attn.ops.quantization import largest_finite, quantize, row_peaks, token_scales_of
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.work_list import Item
 
@@ -34,12 +34,18 @@ def store_tokens(
     key = load_chunks(packed_rows(new.key, tokens, heads), live, SPEC.key_size)
     value = load_chunks(packed_rows(new.value, tokens, heads), live, SPEC.value_size)
     slots = tl.load(new.slots + tokens, mask=live, other=-1)
-    if SPEC.fp8:
-        key_scales, value_scales = kv_scales(cache, heads, SPEC)
-        key = quantize(key, key_scales, cache.base.dtype.element_ty)
-        value = quantize(value, value_scales, cache.base.dtype.element_ty)
     pages, offsets = slots // SPEC.page_size, slots % SPEC.page_size
     key_rows, value_rows = cache_rows(cache, pages, offsets, heads, SPEC)
+    DTYPE: tl.constexpr = cache.base.dtype.element_ty
+    key_scales, value_scales = kv_scales(cache, heads, SPEC)
+    if SPEC.token_scales:
+        key_scales = row_peaks(key) / largest_finite(DTYPE)
+        value_scales = row_peaks(value) / largest_finite(DTYPE)
+        places = token_scales_of(key_rows, SPEC)
+        tl.store(places[0], key_scales, mask=slots >= 0)
+        tl.store(places[1], value_scales, mask=slots >= 0)
+    if SPEC.fp8 or SPEC.token_scales:
+        key, value = quantize(key, key_scales, DTYPE), quantize(value, value_scales, DTYPE)
     store_chunks(key_rows, slots >= 0, key, SPEC.key_size)
     store_chunks(value_rows, slots >= 0, value, SPEC.value_size)
 

@@ -23,7 +23,9 @@ class Chip(NamedTuple):
 
     @property
     def has_e4m3(self) -> bool:
-        return self.backend != "cuda" or int(self.arch) >= 89
+        if self.backend == "cuda":
+            return int(self.arch) >= 89
+        return str(self.arch).startswith(("gfx95", "gfx12"))
 
 
 INTERPRETER = Chip("interpreter", 0, sms=8, shared_memory=1 << 20)

@@ -1,4 +1,4 @@
-"""Reading and writing an fp8 cache.
+"""Reading an fp8 cache at the speed of its memory.
 
 Shared memory hands tiles to the tensor cores in 16-bit words, and would hand over bytes one at
 a time. So a row is loaded as words, and becomes its even and its odd columns, in float16.
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from unified_attn.ops.memory import load_chunks, scale_chunks
+from unified_attn.ops.quantization import decode, power_of_two_below, row_peaks
 from unified_attn.ops.spec import Spec
 
 
@@ -29,7 +30,7 @@ def widen(words: tl.tensor, BYTE: tl.constexpr, DTYPE: tl.constexpr, SPEC: Spec)
             widening_ptx(BYTE), "=r,r", [words], dtype=tl.float16, is_pure=True, pack=2
         )
     else:
-        return (words >> 8 * BYTE).to(tl.int8).to(DTYPE, bitcast=True).to(tl.float16)
+        return decode((words >> 8 * BYTE).to(tl.int8).to(DTYPE, bitcast=True))
 
 
 @triton.jit
@@ -78,10 +79,7 @@ def load_query(rows: tl.tensor, live: tl.tensor, SIZE: tl.constexpr) -> tl.tuple
 @triton.jit
 def fit_float16(query: tl.tuple, scale: tl.tensor) -> tl.tuple:
     """Bring each bfloat16 row into float16's range by a power of two, which `scale` takes over."""
-    largest = scale * 0 + 2.0**-64
-    for chunk in tl.static_range(len(query)):
-        largest = tl.maximum(largest, tl.max(tl.abs(query[chunk].to(tl.float32)), 1))
-    power = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    power = power_of_two_below(row_peaks(query))
     return scale_chunks(query, 1024 / power), scale * power / 1024
 
 
@@ -92,19 +90,3 @@ def interleave(chunks: tl.tuple) -> tl.tuple:
     for pair in tl.static_range(len(chunks) // 2):
         joined = joined + (tl.interleave(chunks[2 * pair], chunks[2 * pair + 1]),)
     return joined
-
-
-@triton.constexpr_function
-def largest_finite(dtype: tl.dtype) -> float:
-    return {"fp8e4nv": 448.0, "fp8e4b8": 240.0, "fp8e5": 57344.0}[dtype.name]
-
-
-@triton.jit
-def quantize(chunks: tl.tuple, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """Divide by the scales, and saturate at the largest value of the fp8 type."""
-    LIMIT: tl.constexpr = largest_finite(DTYPE)
-    quantized: tl.tuple = ()
-    for chunk in tl.static_range(len(chunks)):
-        scaled = chunks[chunk].to(tl.float32) / scales[:, None]
-        quantized = quantized + (tl.clamp(scaled, -LIMIT, LIMIT),)
-    return quantized

@@ -4,6 +4,7 @@ Encoders and prefills run eagerly, so that time is paid for every layer.
 """
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -24,9 +25,23 @@ class Address(int):
         return address
 
 
-def traits(record: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All of an argument, dtypes aside, on which Triton could specialise a kernel."""
-    return tuple([field & 15 if type(field) is Address else field for field in record])
+class Aligned(Address):
+    """An address that is a multiple of 16. Kernels assume nothing about any other."""
+
+
+@dataclass
+class Unaligned:
+    """Stands in for a tensor while Triton compiles, so that one kernel serves every slice of it."""
+
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return 1
+
+
+def traits(*records: Any) -> tuple[Any, ...]:
+    """All of these flat records, dtypes aside, on which Triton could specialise a kernel."""
+    return tuple([isinstance(field, Address) or field for record in records for field in record])
 
 
 class Launcher:
@@ -42,19 +57,26 @@ class Launcher:
         self, kernel: Any, variant: Hashable, programs: int, *arguments: Any, **options: Any
     ) -> None:
         """`variant` must differ whenever options, constants or `traits` of arguments do."""
+        if not self.direct:
+            kernel[(programs,)](*map(self._for_triton, arguments), **options)
+            return
         key = (id(kernel), variant)
         compiled = self.compiled.get(key)
         if compiled is None:
-            compiled = kernel[(programs,)](*map(_with_tensors, arguments), **options)
-            if self.direct and compiled is not None:
-                self.compiled[key] = compiled
-        else:
-            stream = driver.active.get_current_stream(self.device)
-            function, metadata = compiled.function, compiled.packed_metadata
-            compiled.run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+            compiled = kernel.run(
+                *map(self._for_triton, arguments), grid=(programs,), warmup=True, **options
+            )
+            if compiled is None:  # It was only compiled, for another chip.
+                return
+            self.compiled[key] = compiled
+        run = compiled.run  # This loads the function.
+        stream = driver.active.get_current_stream(self.device)
+        function, metadata = compiled.function, compiled.packed_metadata
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
-
-def _with_tensors(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return type(argument)(*map(_with_tensors, argument))
-    return argument.tensor if isinstance(argument, Address) else argument
+    def _for_triton(self, argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return type(argument)(*map(self._for_triton, argument))
+        if type(argument) is Address and self.direct:
+            return Unaligned(argument.tensor.dtype)
+        return argument.tensor if isinstance(argument, Address) else argument

@@ -1,4 +1,4 @@
-"""Which keys a query sees. Every mask is one interval of keys, which moves on with the query."""
+"""Which keys a query sees: one interval, which moves on with the query, and a kept prefix."""
 
 import triton
 import triton.language as tl
@@ -22,30 +22,49 @@ def end_of_visible(position: tl.tensor, causal: tl.tensor, SPEC: Spec) -> tl.ten
 
 
 @triton.jit
-def interior(item: Item, SPEC: Spec) -> tl.tuple:
-    """The keys that every row of an item sees. Tiles inside them need no mask."""
-    first = item.position + item.first_row // SPEC.group
-    last = item.position + (item.end_row - 1) // SPEC.group
-    end = tl.minimum(end_of_visible(first, item.causal, SPEC), item.key_end)
-    return first_visible(last, SPEC), end
+def interval(
+    spans: tl.tensor,
+    queries: Item,  # or the `Segment` that it is cut from
+    positions: tl.tensor,
+    live: tl.tensor,
+    SPEC: Spec,
+) -> tl.tuple:
+    """The first key that each query sees, and the one past its last. Spans widen it."""
+    first, end = first_visible(positions, SPEC), end_of_visible(positions, queries.causal, SPEC)
+    if spans is not None:
+        span = spans + 2 * (queries.first_token + positions - queries.position)
+        live &= queries.shared == 0  # A shared prefix is seen whole anyway.
+        span_end = tl.load(span + 1, mask=live, other=0)
+        end = tl.where(span_end > 0, tl.maximum(end, span_end), end)
+        if SPEC.window and not SPEC.clamped_spans:
+            first = tl.minimum(first, tl.load(span, mask=span_end > 0, other=2**30))
+    return first, end
 
 
 @triton.jit
 def hide_invisible(
     scores: tl.tensor,
+    spans: tl.tensor,
     item: Item,
     positions: tl.tensor,
     start: tl.tensor,
     offsets: tl.tensor,
     SPEC: Spec,
 ) -> tl.tensor:
-    """Mask the scores of keys `start + offsets`, if this tile lies on an edge."""
-    begin, end = interior(item, SPEC)
-    if (start < begin) | (start + offsets.shape[0] > end):
+    """Mask the scores of keys `start + offsets`, unless every row of the item sees them all."""
+    first_query = item.position + item.first_row // SPEC.group
+    last_query = item.position + (item.end_row - 1) // SPEC.group
+    stop = start + offsets.shape[0]
+    on_edge = stop > tl.minimum(end_of_visible(first_query, item.causal, SPEC), item.key_end)
+    if SPEC.window:
+        behind = start < first_visible(last_query, SPEC)
+        on_edge |= behind & (stop > item.kept) if SPEC.keeps_prefix else behind
+    if on_edge:
         # Bounds move to the tile, not keys to the bounds: `offsets` are then constants.
-        ends = tl.minimum(end_of_visible(positions, item.causal, SPEC), item.key_end) - start
-        seen = offsets[None, :] < ends[:, None]
+        first, end = interval(spans, item, positions, positions <= last_query, SPEC)
+        seen = offsets[None, :] < (tl.minimum(end, item.key_end) - start)[:, None]
         if SPEC.window:
-            seen &= offsets[None, :] >= (first_visible(positions, SPEC) - start)[:, None]
+            near = offsets[None, :] >= (first - start)[:, None]
+            seen &= near | (offsets < item.kept - start)[None, :] if SPEC.keeps_prefix else near
         scores = tl.where(seen, scores, float("-inf"))
     return scores

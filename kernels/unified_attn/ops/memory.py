@@ -23,7 +23,7 @@ class PackedKV(NamedTuple):
 
 
 class Paged(NamedTuple):
-    """`problem.Cache` and a page table. Scales are None unless it holds fp8."""
+    """`problem.Cache`, whose strides are multiples of 8, and a page table."""
 
     base: Any
     page_stride: Any
@@ -44,11 +44,15 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def packed_rows(tensor: Packed, tokens: tl.tensor, heads: tl.tensor) -> tl.tensor:
+def stepped(indices: tl.tensor, stride: tl.tensor, KNOWN_MULTIPLE: tl.constexpr) -> tl.tensor:
     # Triton sees only multiples of 16 by itself, and would load a head of 72 element by element.
-    token_stride = tensor.token_stride // 8 * 8
-    head_stride = tensor.head_stride // 8 * 8
-    return tensor.base + heads.to(tl.int64) * head_stride + tokens.to(tl.int64) * token_stride
+    return indices.to(tl.int64) * (stride // KNOWN_MULTIPLE * KNOWN_MULTIPLE)
+
+
+@triton.jit
+def packed_rows(tensor: Packed, tokens: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    head = tensor.base + stepped(heads, tensor.head_stride, 8)
+    return head + stepped(tokens, tensor.token_stride, 8)
 
 
 @triton.jit
@@ -56,10 +60,27 @@ def cache_rows(
     cache: Paged, pages: tl.tensor, offsets: tl.tensor, heads: tl.tensor, SPEC: Spec
 ) -> tl.tuple:
     """Pointers to the keys and to the values at these places of the cache."""
-    keys = cache.base + heads.to(tl.int64) * cache.head_stride
-    keys += offsets.to(tl.int64) * cache.slot_stride
-    keys += pages.to(tl.int64) * cache.page_stride
+    HINT: tl.constexpr = 8 if (SPEC.key_size + SPEC.value_size) % 16 else 1
+    keys = cache.base + stepped(heads, cache.head_stride, HINT)
+    keys += stepped(offsets, cache.slot_stride, HINT)
+    keys += stepped(pages, cache.page_stride, HINT)
     return keys, keys + SPEC.key_size
+
+
+@triton.jit
+def past_gap(item: Item, keys: tl.tensor, SPEC: Spec) -> tl.tensor:
+    """Where keys lie in their sequence, if their numbers skip its gap."""
+    if SPEC.keeps_prefix and not SPEC.invariant:
+        keys += tl.where(keys < item.kept, 0, item.gap)
+    return keys.to(tl.uint32)  # Unsigned division is a plain shift.
+
+
+@triton.jit
+def loadable(item: Item, keys: tl.tensor, SPEC: Spec) -> tl.tensor:
+    live = keys < item.key_end
+    if SPEC.invariant and SPEC.window:
+        live &= (keys < item.kept) | (keys >= item.kept + item.gap)
+    return live
 
 
 @triton.jit
@@ -67,7 +88,7 @@ def pages_of(kv: Paged, item: Item, keys: tl.tensor, SPEC: Spec) -> tl.tensor:
     """The page of each of these keys of an item's sequence."""
     if SPEC.page_size:
         table = kv.table + item.kv.to(tl.int64) * kv.table_stride
-        columns = keys.to(tl.uint32) // SPEC.page_size  # Unsigned division is a plain shift.
+        columns = past_gap(item, keys, SPEC) // SPEC.page_size
         return tl.load(table + columns, mask=keys < item.key_end, other=0)
     else:
         return keys * 0
@@ -86,8 +107,9 @@ def kv_rows(
     """Pointers to keys `start + offsets`, and to their values."""
     if SPEC.page_size:
         # Tiles of whole pages all have the same places in them, which can leave the loop.
-        first = item.key_begin if offsets.shape[0] % SPEC.page_size == 0 else start
-        places = (first + offsets).to(tl.uint32) % SPEC.page_size
+        WHOLE: tl.constexpr = offsets.shape[0] % SPEC.page_size == 0 and not SPEC.keeps_prefix
+        places = past_gap(item, (item.key_begin if WHOLE else start) + offsets, SPEC)
+        places %= SPEC.page_size
         return cache_rows(kv, pages, places, kv_head, SPEC)
     else:
         tokens = item.kv + start + offsets

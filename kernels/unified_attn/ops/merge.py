@@ -5,7 +5,8 @@ import triton.language as tl
 
 from unified_attn.ops import softmax
 from unified_attn.ops.launch_order import admit_next_kernel, await_inputs
-from unified_attn.ops.memory import Packed, Partials, packed_rows, partial_rows
+from unified_attn.ops.memory import Partials, packed_rows, partial_rows
+from unified_attn.ops.output import Output, rounded, store_lse
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.work_list import RUNS, WorkList, load_header
 
@@ -14,7 +15,7 @@ from unified_attn.ops.work_list import RUNS, WorkList, load_header
 def attention_merge(
     work: WorkList,
     partials: Partials,
-    out: Packed,
+    out: Output,
     SPEC: Spec,
     HEADS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -56,10 +57,11 @@ def attention_merge(
                 sums = sums * decay[:, None] + tl.sum(weights[:, :, None] * results, 1)
             slot, count = next_slot, next_count
 
-        norm, _ = softmax.finish(peak, total)
+        norm, merged_lse = softmax.finish(peak, total)
+        store_lse(out, token, heads, (heads < QUERY_HEADS) & (unit % SLICES == 0), merged_lse, SPEC)
         tl.store(
             packed_rows(out, token, heads)[:, None] + columns[None, :],
-            (sums * norm[:, None]).to(out.base.dtype.element_ty),
+            rounded(out, sums * norm[:, None]),
             mask=(heads < QUERY_HEADS)[:, None] & (columns < SPEC.value_size)[None, :],
         )
         unit += tl.num_programs(0)

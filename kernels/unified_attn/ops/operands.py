@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from unified_attn.ops.memory import Packed, PackedKV, Paged, Partials
+from unified_attn.ops.output import Output
 from unified_attn.ops.softmax import Logits
 from unified_attn.ops.work_list import WorkList
 
@@ -13,6 +14,6 @@ class Operands(NamedTuple):
     work: WorkList
     query: Packed
     kv: Paged | PackedKV
-    out: Packed
+    out: Output
     partials: Partials
     logits: Logits

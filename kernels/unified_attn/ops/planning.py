@@ -7,22 +7,24 @@ the work list of any batch within them.
 
 from typing import NamedTuple
 
+import torch
+
 from unified_attn.ops.launcher import Address, traits
 from unified_attn.ops.prefixes import attention_prefixes
 from unified_attn.ops.resources import Storage, reserve
 from unified_attn.ops.schedule import attention_schedule
 from unified_attn.ops.tiles import SHORT_ROWS, Build, Policy
-from unified_attn.ops.work_list import DECODE_TOKENS, Sequences
-from unified_attn.problem import Batch, Geometry, Pages
+from unified_attn.ops.work_list import Sequences, WorkList
+from unified_attn.problem import DECODE_TOKENS, Batch, Geometry, Pages, Ranges
 
 # Up to this many keys, one program is done before a second launch could merge.
 UNSPLIT_KEYS = 512
-MAX_DECODE_TOKENS: int = DECODE_TOKENS.value
 
 
 class Plan(NamedTuple):
     batch: Batch
     storage: Storage
+    work: WorkList
     lengths: Sequences
     page_size: int  # 0: keys come packed.
     build: Build  # Of the portable kernel.
@@ -46,23 +48,40 @@ def plan(geometry: Geometry, batch: Batch, storage: Storage | None = None) -> Pl
     return planned
 
 
+def describe(batch: Batch, geometry: Geometry) -> Sequences:
+    keys, starts = batch.keys, Address.of(batch.query_starts)
+    causal = None if isinstance(batch.causal, bool) else Address.of(batch.causal)
+    prefix_lens = _needed(batch.prefix_lens, "prefix_lens") if geometry.keeps_prefix else None
+    if isinstance(keys, Pages):
+        table, kv_lens = Address.of(keys.table), Address.of(keys.kv_lens)
+        return Sequences(starts, None, kv_lens, table, keys.table.stride(0), causal, prefix_lens)
+    if isinstance(keys, Ranges):
+        kv_starts, kv_lens = Address.of(keys.starts), Address.of(keys.kv_lens)
+    else:
+        kv_starts, kv_lens = starts if keys is batch.query_starts else Address.of(keys), None
+    return Sequences(starts, kv_starts, kv_lens, None, None, causal, None)
+
+
+def _needed(tensor: torch.Tensor | None, name: str) -> Address | None:
+    if tensor is None:
+        raise ValueError(f"This geometry needs `{name}` in every batch.")
+    return Address.of(tensor)
+
+
 def choose_kernels(batch: Batch, storage: Storage) -> Plan:
     geometry, tiles, sms = storage.setup.geometry, storage.setup.tiles, storage.setup.chip.sms
-    keys, group, starts = batch.keys, geometry.group, Address.of(batch.query_starts)
+    keys, group, work, lengths = batch.keys, geometry.group, storage.work, describe(batch, geometry)
+    if geometry.spans:
+        work = work._replace(spans=_needed(batch.spans, "spans"))
     reach = batch.max_kv_len
-    if geometry.window:
-        reach = min(reach, geometry.window * (1 if batch.causal else 2))
+    if geometry.window and not geometry.keeps_prefix:
+        reach = min(reach, geometry.window * (1 if batch.causal is True else 2))
 
     page_size, merges, shares = 0, False, False
     if isinstance(keys, Pages):
-        table = Address.of(keys.table)
-        lengths = Sequences(starts, None, Address.of(keys.kv_lens), table, keys.table.stride(0))
-        page_size, merges = keys.size, reach > UNSPLIT_KEYS
+        page_size, merges = keys.size, reach > UNSPLIT_KEYS and not geometry.invariant
         shares = merges and keys.shared and storage.prefixes is not None and batch.sequences > 1
-        shares = shares and batch.min_query_len <= MAX_DECODE_TOKENS
-    else:
-        kv_starts = starts if keys is batch.query_starts else Address.of(keys)
-        lengths = Sequences(starts, kv_starts, None, None, None)
+        shares = shares and batch.min_query_len <= DECODE_TOKENS
 
     policy = tiles.policy
     hopper = tiles.hopper is not None and suits_hopper(policy, group, batch.max_query_len, reach)
@@ -70,21 +89,34 @@ def choose_kernels(batch: Batch, storage: Storage) -> Plan:
     if hopper and not (merges and reach >= 4 * policy.hopper.min_keys):
         hopper = batch.tokens * geometry.query_heads >= 0.6 * sms * policy.hopper_rows
     only_hopper = hopper and suits_hopper(policy, group, batch.min_query_len, batch.min_query_len)
+    if geometry.invariant:  # One kernel, with one tile, does everything.
+        hopper = only_hopper = tiles.hopper is not None
 
     needs_tall = shares or batch.max_query_len * group > SHORT_ROWS
     units_per_sm = batch.sequences * geometry.kv_heads / sms
     for build in reversed(tiles.builds):
         if units_per_sm >= build.from_units and (build.tall or not needs_tall):
             break
-    fused_store = page_size > 0 and batch.max_query_len <= MAX_DECODE_TOKENS
+    fused_store = page_size > 0 and batch.max_query_len <= DECODE_TOKENS
+    fused_store = fused_store and not (hopper or geometry.keeps_prefix)
     return Plan(
-        batch, storage, lengths, page_size, build, hopper, only_hopper, shares, merges, fused_store
+        batch,
+        storage,
+        work,
+        lengths,
+        page_size,
+        build,
+        hopper,
+        only_hopper,
+        shares,
+        merges,
+        fused_store,
     )
 
 
 def suits_hopper(policy: Policy, group: int, query_len: int, kv_len: int) -> bool:
     return (
-        query_len > MAX_DECODE_TOKENS
+        query_len > DECODE_TOKENS
         and query_len * group >= policy.hopper_min_rows
         and kv_len >= policy.hopper_min_keys
     )
@@ -92,7 +124,9 @@ def suits_hopper(policy: Policy, group: int, query_len: int, kv_len: int) -> boo
 
 def write_work_list(plan: Plan) -> None:
     storage, setup, sequences = plan.storage, plan.storage.setup, plan.batch.sequences
-    spec, variant = setup.spec(plan.page_size), (plan.page_size, traits(plan.lengths))
+    causal = plan.batch.causal
+    flags = None if isinstance(causal, bool) else causal.dtype
+    spec, variant = setup.spec(plan.page_size), (plan.page_size, traits(plan.lengths), flags)
     if plan.shares:
         setup.launch(
             attention_prefixes,
@@ -110,11 +144,11 @@ def write_work_list(plan: Plan) -> None:
         attention_schedule,
         variant,
         sequences * (1 + plan.shares) or 1,  # There are fewer groups than sequences.
-        storage.work,
+        plan.work,
         plan.lengths,
         storage.prefixes,
         sequences,
-        int(plan.batch.causal),
+        int(causal is True),
         int(plan.shares),
         int(plan.hopper),
         int(plan.fused_store),

@@ -14,6 +14,7 @@ from unified_attn.ops.memory import (
     kv_rows,
     kv_scales,
     load_chunks,
+    loadable,
     packed_rows,
     pages_of,
     partial_rows,
@@ -22,6 +23,8 @@ from unified_attn.ops.memory import (
     zero_chunks,
 )
 from unified_attn.ops.operands import Operands
+from unified_attn.ops.output import Output, rounded, store_lse
+from unified_attn.ops.quantization import dequantize, token_scales_of
 from unified_attn.ops.softmax import Logits
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.tiles import Tile
@@ -75,16 +78,25 @@ def load_queries(rows: tl.tensor, live: tl.tensor, scale: tl.tensor, SPEC: Spec)
 
 
 @triton.jit
-def load_tile(rows: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, SPEC: Spec) -> tl.tuple:
+def load_tiles(
+    key_rows: tl.tensor, value_rows: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr, SPEC: Spec
+) -> tl.tuple:
     if SPEC.fp8:
-        return fp8.load_even_and_odd(rows, live, SIZE, SPEC)
+        k = fp8.load_even_and_odd(key_rows, live, SPEC.key_size, SPEC)
+        v = fp8.load_even_and_odd(value_rows, live, SPEC.value_size, SPEC)
     else:
-        return load_chunks(rows, live, SIZE)
+        k = load_chunks(key_rows, live, SPEC.key_size)
+        v = load_chunks(value_rows, live, SPEC.value_size)
+    if SPEC.token_scales:
+        key_scales, value_scales = token_scales_of(key_rows, SPEC)
+        k = dequantize(k, tl.load(key_scales, mask=live, other=0.0), DTYPE)
+        v = dequantize(v, tl.load(value_scales, mask=live, other=0.0), DTYPE)
+    return k, v
 
 
 @triton.jit
 def zero_sums(ROWS: tl.constexpr, SPEC: Spec) -> tl.tuple:
-    """One for each chunk that `load_tile` makes of the values."""
+    """One for each chunk that `load_tiles` makes of the values."""
     sums = zero_chunks(ROWS, SPEC.value_size // 2 if SPEC.fp8 else SPEC.value_size)
     if SPEC.fp8:
         sums = (sums[0], sums[0]) if len(sums) == 1 else (sums[0], sums[0], sums[1], sums[1])
@@ -102,6 +114,23 @@ def prefetch_first_keys(kv: Paged, item: Item, kv_head: tl.tensor, SPEC: Spec, T
 
 
 @triton.jit
+def store_output(
+    out: Output,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    live: tl.tensor,
+    result: tl.tuple,
+    lse: tl.tensor,
+    SPEC: Spec,
+) -> None:
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(len(result)):
+        chunks = chunks + (rounded(out, result[chunk]),)
+    store_chunks(packed_rows(out, tokens, heads), live, chunks, SPEC.value_size)
+    store_lse(out, tokens, heads, live, lse, SPEC)
+
+
+@triton.jit
 def attend_item(
     layer: Operands,
     new: NewTokens,
@@ -113,7 +142,9 @@ def attend_item(
     TILE: Tile,
 ) -> None:
     kv, logits = layer.kv, layer.logits
-    DTYPE: tl.constexpr = product_dtype(layer.out.base.dtype.element_ty, SPEC.fp8, SPEC.interpreted)
+    DTYPE: tl.constexpr = product_dtype(
+        layer.query.base.dtype.element_ty, SPEC.fp8, SPEC.interpreted
+    )
     offsets = tl.arange(0, TILE.keys)
     pages = pages_of(kv, item, item.key_begin + offsets, SPEC)
     rows = item.first_row + tl.arange(0, TILE.rows)
@@ -141,14 +172,13 @@ def attend_item(
         key_rows, value_rows = kv_rows(kv, item, kv_head, pages, start, offsets, SPEC)
         # Looked up a turn ahead: Triton would spend half of its stages on the table.
         pages = pages_of(kv, item, keys + TILE.keys, SPEC)
-        k = load_tile(key_rows, keys < item.key_end, SPEC.key_size, SPEC)
-        v = load_tile(value_rows, keys < item.key_end, SPEC.value_size, SPEC)
+        k, v = load_tiles(key_rows, value_rows, loadable(item, keys, SPEC), DTYPE, SPEC)
 
         scores = tl.zeros((TILE.rows, TILE.keys), tl.float32)
         for chunk in tl.static_range(len(k)):
             scores = add_scores(q[chunk], k[chunk], scores, DTYPE)
         scores, factor = softmax.adjust(scores, scale, logits, heads, positions, keys)
-        scores = hide_invisible(scores, item, positions, start, offsets, SPEC)
+        scores = hide_invisible(scores, layer.work.spans, item, positions, start, offsets, SPEC)
         weights, decay, peak, total = softmax.update(scores, factor, peak, total)
 
         decayed, sums = scale_chunks(sums, decay), ()
@@ -160,7 +190,7 @@ def attend_item(
     if SPEC.fp8:
         result = fp8.interleave(result)
     if item.slot < 0:
-        store_chunks(packed_rows(layer.out, tokens, heads), live, result, SPEC.value_size)
+        store_output(layer.out, tokens, heads, live, result, lse, SPEC)
     elif layer.partials is not None:
         slots = slots_of(item, rows, SPEC)
         out_rows, lse_rows = partial_rows(layer.partials, slots, heads, SPEC)
@@ -169,7 +199,7 @@ def attend_item(
 
 
 @triton.jit
-def zero_padding(out: Packed, begin: tl.tensor, end: tl.tensor, SPEC: Spec) -> None:
+def zero_padding(out: Output, begin: tl.tensor, end: tl.tensor, SPEC: Spec) -> None:
     HEADS: tl.constexpr = SPEC.kv_heads * SPEC.group
     count = (end - begin) * HEADS
     # Programs with nothing to zero do not wait, and leave their SM to those that have work.
@@ -177,8 +207,8 @@ def zero_padding(out: Packed, begin: tl.tensor, end: tl.tensor, SPEC: Spec) -> N
         await_inputs(SPEC)
     for first in range(tl.program_id(0) * 16, count, tl.num_programs(0) * 16):
         rows = first + tl.arange(0, 16)
-        pointers = packed_rows(out, begin + rows // HEADS, rows % HEADS)
-        store_chunks(pointers, rows < count, zero_chunks(16, SPEC.value_size), SPEC.value_size)
+        zeros, lse = zero_chunks(16, SPEC.value_size), rows * 0.0 + softmax.NO_PEAK
+        store_output(out, begin + rows // HEADS, rows % HEADS, rows < count, zeros, lse, SPEC)
 
 
 @triton.jit(do_not_specialize=["out_tokens", "beside_hopper"])
@@ -186,7 +216,7 @@ def attention_portable(
     work: WorkList,
     query: Packed,
     kv: Paged,
-    out: Packed,
+    out: Output,
     partials: Partials,
     logits: Logits,
     new: NewTokens,

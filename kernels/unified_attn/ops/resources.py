@@ -7,7 +7,7 @@ import torch
 
 from unified_attn.ops import tiles
 from unified_attn.ops.chip import Chip, chip_of
-from unified_attn.ops.launcher import Address, Launcher
+from unified_attn.ops.launcher import Aligned, Launcher
 from unified_attn.ops.memory import Partials
 from unified_attn.ops.prefixes import GROUP_RECORD, Prefixes
 from unified_attn.ops.spec import Spec, constants
@@ -54,7 +54,7 @@ class Setup:
             memory, policy = scratch(device), self.tiles.policy
             slots = len(memory) // (geometry.query_heads * (geometry.value_size + 1))
             boundary = slots * geometry.query_heads * geometry.value_size
-            self.partials = Partials(Address.of(memory[:boundary]), Address.of(memory[boundary:]))
+            self.partials = Partials(Aligned.of(memory[:boundary]), Aligned.of(memory[boundary:]))
             self.slot_budget = slots // 4
             per_sm = max(build.per_sm for build in self.tiles.builds)
             pieces = self.chip.sms * (per_sm * policy.portable.waves + policy.hopper.waves)
@@ -69,8 +69,12 @@ class Setup:
             key_size=self.geometry.key_size,
             value_size=self.geometry.value_size,
             window=self.geometry.window or 0,
+            clamped_spans=self.geometry.clamped_spans,
+            keeps_prefix=self.geometry.keeps_prefix,
+            invariant=self.geometry.invariant,
             page_size=page_size,
-            fp8=self.geometry.fp8,
+            fp8=self.geometry.fp8 and not self.geometry.token_scales,
+            token_scales=self.geometry.token_scales,
             ptx=self.chip.backend == "cuda",
             dependent_launch=self.chip.has_dependent_launch,
             interpreted=self.chip.backend == "interpreter",
@@ -92,11 +96,11 @@ class Storage(NamedTuple):
 
 
 def reserve(geometry: Geometry, device: torch.device, sequences: int, tokens: int) -> Storage:
-    def integers(count: int) -> Address | None:
-        return Address.of(torch.empty(max(count, 1), dtype=torch.int32, device=device))
+    def integers(count: int) -> Aligned | None:
+        return Aligned.of(torch.empty(max(count, 1), dtype=torch.int32, device=device))
 
     setup = setup_for(geometry, device)
-    shareable = geometry.paged and geometry.window is None
+    shareable = geometry.paged and geometry.window is None and not geometry.invariant
     members = setup.slot_budget if shareable else 0
     # Twice the sequences: each, and each group, may end in a part-filled tile.
     items = (tokens + members) * geometry.group // tiles.SHORT_ROWS + 2 * sequences
@@ -105,6 +109,7 @@ def reserve(geometry: Geometry, device: torch.device, sequences: int, tokens: in
         split_tokens=integers(tokens) if geometry.paged else None,
         runs=integers(tokens * RUNS.value * 2) if geometry.paged else None,
         members=integers(2 * members) if shareable else None,
+        spans=None,
     )
     prefixes = None
     if shareable:

@@ -1,15 +1,14 @@
 """Run one layer: hand its tensors to the kernels that the plan names."""
 
-from typing import Any
-
 import torch
 
 from unified_attn.ops import arguments
 from unified_attn.ops.cache_write import NewTokens, attention_cache_write
 from unified_attn.ops.hopper.kernel import attention_hopper
 from unified_attn.ops.launcher import traits
-from unified_attn.ops.memory import Packed, PackedKV, Paged
+from unified_attn.ops.memory import PackedKV, Paged
 from unified_attn.ops.merge import attention_merge
+from unified_attn.ops.output import Output
 from unified_attn.ops.planning import Plan, write_work_list
 from unified_attn.ops.portable import attention_portable
 from unified_attn.ops.resources import Setup, ceil_div, reserve, setup_for
@@ -20,10 +19,11 @@ from unified_attn.problem import NO_EXTRAS, Cache, Extras, Geometry, Scoring, ch
 
 def store(geometry: Geometry, key: torch.Tensor, value: torch.Tensor, cache: Cache) -> None:
     assert cache.slots is not None
+    setup = setup_for(geometry, key.device)
     _store(
-        setup_for(geometry, key.device),
+        setup,
         arguments.new_tokens(key, value, cache),
-        arguments.paged(cache, None, None),
+        arguments.paged(setup.chip, cache, None, None),
         min(cache.slots.shape[0], key.shape[0]),
         cache.pages.shape[2],
     )
@@ -46,28 +46,29 @@ def attend(
     if cache is None:
         assert key is not None and value is not None
         kv = PackedKV(arguments.readable(key), arguments.readable(value))
-        kv_traits: tuple[Any, ...] = (kv.key[1:], kv.value[1:])
+        kv_traits = traits(*kv)
     else:
-        kv = arguments.paged(cache, plan.lengths.table, plan.lengths.table_stride)
-        kv_traits = (traits(kv),)
+        kv = arguments.paged(setup.chip, cache, plan.lengths.table, plan.lengths.table_stride)
+        kv_traits = traits(kv)
         if key is not None and value is not None:
             new = arguments.new_tokens(key, value, cache)
-            kv_traits += _traits_of(new)
+            kv_traits += traits(new.key, new.value)
             if not plan.fused_store:
                 bare = kv._replace(table=None, table_stride=None)
                 _store(setup, new, bare, batch.tokens, plan.page_size)
 
-    queries, results = arguments.readable(query), arguments.writable(out)
+    queries, results = arguments.readable(query), arguments.output(setup.chip, out, extras)
     logits, spec = arguments.logits(scoring), setup.spec(plan.page_size)
-    operands = (plan.storage.work, queries, kv, results, setup.partials, logits)
-    sinks_dtype = None if scoring.sinks is None else scoring.sinks.dtype
-    variant = (plan.page_size, queries[1:], kv_traits, results[1:], traits(logits), sinks_dtype)
+    operands = (plan.work, queries, kv, results, setup.partials, logits)
+    dtypes = (out.dtype, None if scoring.sinks is None else scoring.sinks.dtype)
+    variant = (plan.page_size, kv_traits, traits(queries, results, logits), dtypes)
     if plan.hopper:
         tile = constants(setup.tiles.hopper)
         setup.launch(
             attention_hopper, variant, setup.chip.sms, *operands, spec, tile, **setup.options
         )
-    if not plan.only_hopper or out.shape[0] > batch.tokens:  # It also zeroes the padding.
+    padded = out.shape[0] > batch.tokens or not batch.min_query_len
+    if padded or not plan.only_hopper:  # It also zeroes the padding.
         setup.launch(
             attention_portable,
             (variant, build),
@@ -98,9 +99,11 @@ def warm_up(
 ) -> None:
     """Run every kernel of this geometry over an empty batch. It leaves zeros in `out`."""
     setup = plan.storage.setup
+    storage = reserve(setup.geometry, query.device, 0, 0)
     empty = plan._replace(
         batch=plan.batch._replace(sequences=0, tokens=0),
-        storage=reserve(setup.geometry, query.device, 0, 0),
+        storage=storage,
+        work=storage.work._replace(spans=plan.work.spans),
         hopper=setup.tiles.hopper is not None,
         only_hopper=False,
         shares=plan.storage.prefixes is not None,
@@ -112,11 +115,12 @@ def warm_up(
         attend(empty._replace(build=build), query, key, value, out, scoring, cache, extras)
     if cache is not None and cache.slots is not None:
         # Cross attention has no keys on most steps; other rows of the same size will do.
-        rows = (query, out) if key is None or value is None else (key, value)
+        rows = (query, query.new_empty(out.shape)) if key is None or value is None else (key, value)
         nowhere = torch.full((1,), -1, device=query.device)
         store(setup.geometry, *rows, cache._replace(slots=nowhere))
+    if cache is not None and not setup.geometry.invariant:
         for tile in setup.tiles.merges:
-            _merge(empty, arguments.writable(out), tile)
+            _merge(empty, arguments.output(setup.chip, out, extras), tile)
 
 
 def portable_programs(plan: Plan) -> int:
@@ -140,17 +144,13 @@ def merge_tile(plan: Plan) -> MergeTile:
     return many_parts if tokens * setup.geometry.kv_heads * 32 <= setup.chip.sms else usual
 
 
-def _traits_of(new: NewTokens) -> tuple[Any, ...]:
-    return new.key[1:], new.value[1:], new.slots & 15
-
-
 def _store(setup: Setup, new: NewTokens, cache: Paged, tokens: int, page_size: int) -> None:
     geometry = setup.geometry
     rows = max(4, 2048 >> (max(geometry.key_size, geometry.value_size) - 1).bit_length())
     if tokens:
         setup.launch(
             attention_cache_write,
-            (page_size, _traits_of(new), traits(cache)),
+            (page_size, traits(new.key, new.value, cache)),
             ceil_div(tokens * geometry.kv_heads, rows),
             new,
             cache,
@@ -161,14 +161,14 @@ def _store(setup: Setup, new: NewTokens, cache: Paged, tokens: int, page_size: i
         )
 
 
-def _merge(plan: Plan, results: Packed, tile: MergeTile) -> None:
+def _merge(plan: Plan, results: Output, tile: MergeTile) -> None:
     setup, geometry = plan.storage.setup, plan.storage.setup.geometry
     units = ceil_div(geometry.query_heads, tile.heads) * ceil_div(geometry.value_size, tile.width)
     setup.launch(
         attention_merge,
-        (plan.page_size, results[1:], tile),
+        (plan.page_size, traits(results), results.base.tensor.dtype, tile),
         max(min(plan.batch.tokens * units, MERGES_PER_SM * setup.chip.sms), 1),
-        plan.storage.work,
+        plan.work,
         setup.partials,
         results,
         setup.spec(plan.page_size),

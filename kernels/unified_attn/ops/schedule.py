@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from unified_attn.ops.launch_order import publish_plan
-from unified_attn.ops.mask import end_of_visible, first_visible
+from unified_attn.ops.mask import interval
 from unified_attn.ops.prefixes import NEVER, Prefixes
 from unified_attn.ops.segments import BLOCK, Segment, Step, load_segments, tile_segments
 from unified_attn.ops.spec import Spec
@@ -27,6 +27,9 @@ from unified_attn.ops.work_list import (
     load_sequences,
     store_fields,
 )
+
+# No tile has more keys. Invariant results need each key at the same place of its tile.
+TILE_ALIGNMENT = tl.constexpr(128)
 
 
 class Cut(NamedTuple):
@@ -87,7 +90,6 @@ def write_items(
     work: WorkList,
     segment: Segment,
     cut: Cut,
-    step: Step,
     first_item: tl.tensor,
     first_slot: tl.tensor,
     stores: tl.tuple,
@@ -101,8 +103,14 @@ def write_items(
         end_row = tl.minimum(first_row + cut.height, segment.tokens * SPEC.group)
         first = segment.position + first_row // SPEC.group
         last = segment.position + (end_row - 1) // SPEC.group
-        begin = tl.maximum(first_visible(first, SPEC), segment.key_begin)
-        end = tl.minimum(end_of_visible(last, step.causal, SPEC), segment.key_end)
+        begin = interval(work.spans, segment, first, index < count, SPEC)[0]
+        end = interval(work.spans, segment, last, index < count, SPEC)[1]
+        begin, end = tl.maximum(begin, segment.key_begin), tl.minimum(end, segment.key_end)
+        gap = tl.maximum(begin - segment.kept, 0) if SPEC.invariant else segment.gap
+        if SPEC.keeps_prefix:
+            begin *= 0
+        elif SPEC.invariant:
+            begin -= begin % TILE_ALIGNMENT
         length = part_length(end - begin, cut.parts)
         key_begin = begin + part * length
         key_end = tl.maximum(tl.minimum(key_begin + length, end), key_begin)
@@ -114,13 +122,15 @@ def write_items(
             kv=segment.kv,
             key_begin=key_begin,
             key_end=key_end,
-            causal=step.causal,
+            causal=segment.causal,
             shared=segment.shared,
             counts_sink=tl.where(part == 0, 1 - segment.shared, 0),
             slot=tl.where(cut.slots > 0, first_slot + part, -1),
             parts=cut.parts,
             store_begin=stores[0],
             store_end=tl.where(key_end > stores[2], stores[1], 0),
+            kept=segment.kept,
+            gap=gap,
         )
         store_fields(work.records + (1 + first_item + index) * RECORD, item, index < count)
 
@@ -207,5 +217,5 @@ def attention_schedule(
         if storing != 0:
             stores = tokens_to_store(batch, step, segment, SPEC)
         write_runs(work, segment, cut, first_slot, tl.sum(splits))
-    write_items(work, segment, cut, step, tl.sum(items), first_slot, stores, SPEC)
+    write_items(work, segment, cut, tl.sum(items), first_slot, stores, SPEC)
     publish_plan(SPEC)

@@ -27,6 +27,9 @@ class Segment(NamedTuple):
     key_end: Any
     shared: Any
     level: Any  # Of a group, its level. Of a sequence, in how many groups it is.
+    causal: Any
+    kept: Any
+    gap: Any
 
 
 class Step(NamedTuple):
@@ -50,8 +53,15 @@ def load_segments(
     own = indices < step.sequences
     first, tokens, kv, end = load_sequences(batch, indices, own)
     position = end - tokens
-    begin = tl.maximum(first_visible(position, SPEC), 0)
-    shared, level = indices * 0, indices * 0
+    none = indices * 0
+    begin, shared, level, causal, kept, gap = none, none, none, none + step.causal, none, none
+    if batch.causal is not None:
+        causal = tl.load(batch.causal + indices, mask=own, other=0).to(tl.int32)
+    if SPEC.keeps_prefix:
+        kept = tl.load(batch.prefix_lens + indices, mask=own, other=0)
+        gap = tl.maximum(first_visible(position, SPEC) - kept, 0)
+        if not SPEC.invariant:
+            position, end = position - gap, end - gap
     if found is not None:
         searched = own & (step.sharing != 0)
         begin += tl.load(found.shared_pages + indices, mask=searched, other=0) * SPEC.page_size
@@ -67,7 +77,7 @@ def load_segments(
         end += tl.load(record + 4, mask=group, other=0)
         level += tl.load(record + 5, mask=group, other=0)
         position, shared = tl.where(group, end, position), group.to(tl.int32)
-    return Segment(first, tokens, position, kv, begin, end, shared, level)
+    return Segment(first, tokens, position, kv, begin, end, shared, level, causal, kept, gap)
 
 
 @triton.jit
@@ -80,6 +90,6 @@ def tile_segments(segment: Segment, step: Step, SPEC: Spec, POLICY: Policy) -> t
     hopper = (step.hopper != 0) & (long | (step.portable_rows == 0))
     height = tl.where(hopper, POLICY.hopper_rows, step.portable_rows)
     if SPEC.window:
-        reach = tl.where(step.causal != 0, SPEC.window, 2 * SPEC.window - 1)
-        keys = tl.minimum(keys, reach + height // SPEC.group + 1)
+        reach = segment.kept + tl.where(segment.causal != 0, SPEC.window, 2 * SPEC.window - 1)
+        keys = tl.minimum(keys, reach + tl.minimum(height // SPEC.group + 1, segment.tokens - 1))
     return hopper, height, tl.cdiv(rows, height), keys

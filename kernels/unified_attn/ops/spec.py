@@ -12,8 +12,12 @@ class Spec(NamedTuple):
     key_size: int
     value_size: int
     window: int  # 0: none.
+    clamped_spans: bool
+    keeps_prefix: bool
+    invariant: bool
     page_size: int  # 0: keys and values are packed.
-    fp8: bool
+    fp8: bool  # The cache holds fp8, with scales for the layer or for each head.
+    token_scales: bool  # It holds int8 or fp8, with scales in each row.
     ptx: bool
     dependent_launch: bool
     interpreted: bool

@@ -89,7 +89,7 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
     else:
         general, hopper = _fitted_build(geometry, size, chip), None
         builds = (general, general._replace(tall=None))
-    if not geometry.paged:
+    if geometry.invariant or not geometry.paged:
         builds = (builds[0]._replace(short=None),)
 
     width = 1 << (geometry.value_size - 1).bit_length()
@@ -145,11 +145,9 @@ def _hopper_builds(geometry: Geometry, size: int) -> tuple[Build, ...]:
 
 
 def _hopper_tile(geometry: Geometry, size: int) -> HopperTile | None:
-    if geometry.paged and (geometry.key_size + geometry.value_size) % 16:
-        return None  # Triton cannot tell that such rows are aligned, as cp.async needs.
     if size > 128:
-        return None if geometry.fp8 else HopperTile(128, 64, 2, 1, 232)
-    if geometry.fp8:  # The loader holds a tile of keys and one of values in registers.
+        return None if geometry.quantized else HopperTile(128, 64, 2, 1, 232)
+    if geometry.quantized:  # The loader holds a tile of keys and one of values in registers.
         return HopperTile(128, 128, 2, 2, 192)
     if size > 96:
         return HopperTile(128, 128, 2, 2, 216)

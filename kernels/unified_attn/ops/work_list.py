@@ -9,23 +9,25 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from unified_attn import problem
 from unified_attn.ops.spec import Spec
 
 RECORD = tl.constexpr(16)  # int32s per item, and in the header.
 SHARED_LEVELS = tl.constexpr(6)  # How deep shared prefixes may nest.
 RUNS = tl.constexpr(SHARED_LEVELS + 2)
-# A query of up to this many tokens is a decode. Its new tokens span at most two pages.
-DECODE_TOKENS = tl.constexpr(16)
+DECODE_TOKENS = tl.constexpr(problem.DECODE_TOKENS)
 
 
 class Sequences(NamedTuple):
-    """`problem.Batch`. Paged keys have `kv_lens` and a table, packed ones `kv_starts`."""
+    """`problem.Batch`. Paged keys have a table, packed ones `kv_starts`. The rest may be None."""
 
     query_starts: Any
     kv_starts: Any
     kv_lens: Any
     table: Any
     table_stride: Any
+    causal: Any
+    prefix_lens: Any
 
 
 class WorkList(NamedTuple):
@@ -39,6 +41,7 @@ class WorkList(NamedTuple):
     runs: Any
     # [members, 2]: token and position of each query that attends to a shared prefix.
     members: Any
+    spans: Any  # `problem.Batch.spans`
 
 
 class Header(NamedTuple):
@@ -69,6 +72,10 @@ class Item(NamedTuple):
     # New tokens that must be in the cache before this item reads it.
     store_begin: Any
     store_end: Any
+    # After the first `kept` keys of the sequence come `gap` that no query sees, and that may be
+    # evicted. The numbers of keys and positions skip them, unless results must be invariant.
+    kept: Any
+    gap: Any
 
 
 ITEM_FIELDS = tl.constexpr(len(Item._fields))
@@ -79,10 +86,12 @@ def load_sequences(batch: Sequences, indices: tl.tensor, live: tl.tensor) -> tl.
     """First token, query length, `Item.kv` and KV length of these sequences."""
     first = tl.load(batch.query_starts + indices, mask=live, other=0)
     tokens = tl.load(batch.query_starts + indices + 1, mask=live, other=0) - first
-    if batch.kv_starts is None:
-        return first, tokens, indices, tl.load(batch.kv_lens + indices, mask=live, other=0)
-    else:
+    kv = indices
+    if batch.kv_starts is not None:
         kv = tl.load(batch.kv_starts + indices, mask=live, other=0)
+    if batch.kv_lens is not None:
+        return first, tokens, kv, tl.load(batch.kv_lens + indices, mask=live, other=0)
+    else:
         return first, tokens, kv, tl.load(batch.kv_starts + indices + 1, mask=live, other=0) - kv
 
 

@@ -9,6 +9,7 @@ from unified_attn.ops.hopper.pipeline import WARPGROUP_ROWS, allocate_pipeline
 from unified_attn.ops.launch_order import admit_next_kernel, await_inputs
 from unified_attn.ops.memory import Packed, Paged, Partials
 from unified_attn.ops.operands import Operands
+from unified_attn.ops.output import Output
 from unified_attn.ops.softmax import Logits
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.tiles import HopperTile
@@ -20,7 +21,7 @@ def attention_hopper(
     work: WorkList,
     query: Packed,
     kv: Paged,
-    out: Packed,
+    out: Output,
     partials: Partials,
     logits: Logits,
     SPEC: Spec,

@@ -32,43 +32,53 @@ from unified_attn.ops.memory import (
     chunk_of_rows,
     chunk_width,
     kv_rows,
+    loadable,
     packed_rows,
     pages_of,
 )
 from unified_attn.ops.operands import Operands
+from unified_attn.ops.quantization import dequantize, token_scales_of
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.tiles import HopperTile
 from unified_attn.ops.work_list import draw_unit, load_header, locate_rows
 
 
 @gluon.jit
+def chunk_pointers(
+    rows: gl.tensor, live: gl.tensor, CHUNK: gl.constexpr, SIZE: gl.constexpr
+) -> gl.tuple:
+    offsets = column_offsets(chunk_width(SIZE, CHUNK), gl.constexpr(rows.type.layout.parent))
+    return chunk_of_rows(rows, live, offsets, CHUNK * chunk_width(SIZE, 0), SIZE)
+
+
+@gluon.jit
 def copy_tile(
     ring: Ring, index: gl.tensor, rows: gl.tensor, live: gl.tensor, SIZE: gl.constexpr
 ) -> None:
-    LAYOUT: gl.constexpr = rows.type.layout.parent
     for chunk in gl.static_range(len(ring.chunks)):
-        offsets = column_offsets(chunk_width(SIZE, chunk), LAYOUT)
-        pointers, mask = chunk_of_rows(rows, live, offsets, chunk * chunk_width(SIZE, 0), SIZE)
+        pointers, mask = chunk_pointers(rows, live, chunk, SIZE)
         async_copy.async_copy_global_to_shared(ring.chunks[chunk].index(index), pointers, mask)
 
 
 @gluon.jit
 def fetch_tile(rows: gl.tensor, live: gl.tensor, SIZE: gl.constexpr) -> gl.tuple:
-    LAYOUT: gl.constexpr = rows.type.layout.parent
     chunks: gl.tuple = ()
     for chunk in gl.static_range(chunk_count(SIZE)):
-        offsets = column_offsets(chunk_width(SIZE, chunk), LAYOUT)
-        pointers, mask = chunk_of_rows(rows, live, offsets, chunk * chunk_width(SIZE, 0), SIZE)
+        pointers, mask = chunk_pointers(rows, live, chunk, SIZE)
         chunks = chunks + (gl.load(pointers, mask=mask, other=0.0, cache_modifier=".cg"),)
     return chunks
 
 
 @gluon.jit
-def fill_widened(ring: Ring, count: gl.tensor, chunks: gl.tuple) -> None:
+def fill_widened(ring: Ring, count: gl.tensor, codes: gl.tuple, scales: gl.tensor) -> None:
+    DTYPE: gl.constexpr = ring.chunks[0].dtype
     stage = begin_filling(ring, count)
-    for chunk in gl.static_range(len(chunks)):
-        tile = ring.chunks[chunk].index(stage)
-        tile.store(widen_in_place(chunks[chunk], gl.constexpr(tile.dtype)))
+    for chunk in gl.static_range(len(codes)):
+        if scales is None:
+            wide = widen_in_place(codes[chunk], DTYPE)
+        else:
+            wide = dequantize((codes[chunk],), scales, DTYPE)[0]
+        ring.chunks[chunk].index(stage).store(wide)
     fence_async_shared()
     end_filling(ring, count)
 
@@ -119,14 +129,19 @@ def load(pipeline: Pipeline, layer: Operands, SPEC: Spec, TILE: HopperTile) -> N
             keys = start + offsets
             key_rows, value_rows = kv_rows(kv, item, kv_head, pages, start, offsets, SPEC)
             pages = pages_of(kv, item, keys + TILE.keys, SPEC)
-            if SPEC.fp8:  # It passes through registers, to be widened.
-                k = fetch_tile(key_rows, keys < item.key_end, SPEC.key_size)
-                v = fetch_tile(value_rows, keys < item.key_end, SPEC.value_size)
-                fill_widened(pipeline.k, tiles_done, k)
-                fill_widened(pipeline.v, tiles_done, v)
+            live_keys = loadable(item, keys, SPEC)
+            if SPEC.fp8 or SPEC.token_scales:  # It passes through registers, to be widened.
+                k = fetch_tile(key_rows, live_keys, SPEC.key_size)
+                v = fetch_tile(value_rows, live_keys, SPEC.value_size)
+                if SPEC.token_scales:
+                    places = token_scales_of(key_rows, SPEC)
+                    key_scales = gl.load(places[0], mask=live_keys, other=0.0)
+                    value_scales = gl.load(places[1], mask=live_keys, other=0.0)
+                fill_widened(pipeline.k, tiles_done, k, key_scales if SPEC.token_scales else None)
+                fill_widened(pipeline.v, tiles_done, v, value_scales if SPEC.token_scales else None)
             else:
-                fill(pipeline.k, tiles_done, key_rows, keys < item.key_end, SPEC.key_size)
-                fill(pipeline.v, tiles_done, value_rows, keys < item.key_end, SPEC.value_size)
+                fill(pipeline.k, tiles_done, key_rows, live_keys, SPEC.key_size)
+                fill(pipeline.v, tiles_done, value_rows, live_keys, SPEC.value_size)
             tiles_done += 1
 
         unit = draw_unit(header.hopper_tickets, units, header.hopper_programs)

@@ -28,7 +28,6 @@ from unified_attn.ops.memory import (
     kv_scales,
 )
 from unified_attn.ops.operands import Operands
-from unified_attn.ops.softmax import Logits
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.tiles import HopperTile
 from unified_attn.ops.work_list import Item, locate_rows
@@ -94,7 +93,7 @@ def weigh(
     tile: gl.tensor,
     heads: gl.tensor,
     positions: gl.tensor,
-    logits: Logits,
+    layer: Operands,
     scale: gl.tensor,
     peak: gl.tensor,
     total: gl.tensor,
@@ -103,8 +102,8 @@ def weigh(
 ) -> gl.tuple:
     start = item.key_begin + tile * TILE.keys
     offsets = column_offsets(TILE.keys, gl.constexpr(scores.type.layout))
-    scores, factor = softmax.adjust(scores, scale, logits, heads, positions, start + offsets)
-    scores = hide_invisible(scores, item, positions, start, offsets, SPEC)
+    scores, factor = softmax.adjust(scores, scale, layer.logits, heads, positions, start + offsets)
+    scores = hide_invisible(scores, layer.work.spans, item, positions, start, offsets, SPEC)
     return softmax.update(scores, factor, peak, total)
 
 
@@ -136,7 +135,7 @@ def multiply(
         scores = warpgroup_mma_wait(0, deps=[start_scores(pipeline, query_index, tiles_done, TILE)])
         end_reading(pipeline.k, tiles_done)
         exact, decay, peak, total = weigh(
-            scores, item, 0, heads, positions, logits, scale, peak, total, SPEC, TILE
+            scores, item, 0, heads, positions, layer, scale, peak, total, SPEC, TILE
         )
         weights = exact.to(DTYPE)
         value_stage = begin_reading(pipeline.v, tiles_done)
@@ -150,7 +149,7 @@ def multiply(
             scores = warpgroup_mma_wait(len(sums), deps=[next_scores])
             end_reading(pipeline.k, tiles_done + 1)
             exact, decay, peak, total = weigh(
-                scores, item, tile, heads, positions, logits, scale, peak, total, SPEC, TILE
+                scores, item, tile, heads, positions, layer, scale, peak, total, SPEC, TILE
             )
             # ptxas would hoist the wait for the sums above the softmax. This wait does nothing
             # but pin the softmax, and ptxas moves nothing across the barrier's loop after it.

@@ -10,7 +10,6 @@ from unified_attn.ops.hopper.pipeline import (
     row_offsets,
 )
 from unified_attn.ops.memory import (
-    Packed,
     Partials,
     chunk_of_rows,
     chunk_width,
@@ -18,6 +17,7 @@ from unified_attn.ops.memory import (
     partial_rows,
 )
 from unified_attn.ops.operands import Operands
+from unified_attn.ops.output import Output, rounded, store_lse
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.work_list import Item, locate_rows, slots_of
 
@@ -34,7 +34,7 @@ def store_chunk(
 
 @gluon.jit
 def store_output(
-    out: Packed,
+    out: Output,
     item: Item,
     kv_head: gl.tensor,
     first_row: gl.tensor,
@@ -46,8 +46,8 @@ def store_output(
     rows = first_row + row_offsets(WARPGROUP_ROWS, LAYOUT)
     tokens, heads, _ = locate_rows(None, item, kv_head, rows, SPEC)
     # A pass through shared memory turns 4-byte stores into 16-byte ones.
-    rounded = gl.convert_layout(chunk.to(out.base.dtype.element_ty), LAYOUT)
-    store_chunk(packed_rows(out, tokens, heads), rows < item.end_row, rounded, CHUNK, SPEC)
+    results = gl.convert_layout(rounded(out, chunk), LAYOUT)
+    store_chunk(packed_rows(out, tokens, heads), rows < item.end_row, results, CHUNK, SPEC)
 
 
 @gluon.jit
@@ -84,3 +84,6 @@ def store_result(
             store_output(layer.out, item, kv_head, first_row, chunks[chunk], chunk, SPEC)
         elif layer.partials is not None:
             store_partial(layer.partials, item, kv_head, first_row, chunks[chunk], lse, chunk, SPEC)
+    rows = first_row + gl.arange(0, WARPGROUP_ROWS, lse.type.layout)
+    tokens, heads, _ = locate_rows(None, item, kv_head, rows, SPEC)
+    store_lse(layer.out, tokens, heads, (rows < item.end_row) & (item.slot < 0), lse, SPEC)
