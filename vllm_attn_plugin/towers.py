@@ -5,21 +5,35 @@ from functools import cache
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import CustomOp, maybe_get_oot_by_class
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 from vllm.model_executor.models.vision import get_multimodal_config
 from vllm.model_executor.models.whisper import WhisperEncoderAttention
 
-from unified_attn.problem import Batch, Geometry, Scoring
-from vllm_attn_plugin import BACKEND_NAME, options
+from unified_attn.problem import Geometry, Scoring
+from unified_attn.providers import Provider, choice
+from vllm_attn_plugin import BACKEND_NAME, options, tower_plans
 from vllm_attn_plugin.layer import current_device
 
-warm_geometries: set[Geometry] = set()
+warm: set[tuple[Provider, Geometry]] = set()
 
 
-def evenly_spaced(rows: int, length: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(0, (rows + 1) * length, length, dtype=torch.int32, device=device)
+def geometry_of(heads: int, kv_heads: int, size: int, dtype: torch.dtype) -> Geometry:
+    return Geometry(heads, kv_heads, size, size, dtype, invariant=envs.VLLM_BATCH_INVARIANT)
+
+
+@cache
+def kernels_for(
+    choice_name: str,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    scale: float,
+    device: torch.device,
+) -> tuple[Provider, Geometry]:
+    geometry = geometry_of(*shape, dtype)
+    return choice.choose(choice_name, "vision", geometry, Scoring(scale), device).provider, geometry
 
 
 def attend(
@@ -28,33 +42,21 @@ def attend(
     value: torch.Tensor,
     cu_seqlens: torch.Tensor | None,
     max_seqlen: torch.Tensor | None,
+    rows: int,
     scale: float,
-    provider_name: str,
+    choice_name: str,
+    layer: int = 0,
 ) -> torch.Tensor:
-    """[batch, tokens, heads, size]. `cu_seqlens` counts through all rows of the batch."""
-    rows, query_len, heads, size = query.shape
-    kv_len, tokens = key.shape[1], rows * query_len
-    if cu_seqlens is None:
-        starts = evenly_spaced(rows, query_len, query.device)
-        kv_starts = starts if kv_len == query_len else evenly_spaced(rows, kv_len, query.device)
-        batch = Batch(starts, kv_starts, False, rows, tokens, query_len, kv_len, query_len)
-    else:
-        starts = cu_seqlens.to(query.device, torch.int32, non_blocking=True).contiguous()
-        # It is only a hint, not worth waiting for the device. Some models pass 0.
-        hint = int(max_seqlen) if max_seqlen is not None and max_seqlen.is_cpu else 0
-        batch = Batch(
-            starts, starts, False, len(starts) - 1, tokens, hint or tokens, hint or tokens
-        )
-
-    provider = options.provider_named(provider_name)
-    geometry = Geometry(heads, key.shape[2], size, size, query.dtype)
-    plan = provider.plan(geometry, batch)
+    """[tokens, heads, size], in `rows` of equal length. `layer` tells the callers apart."""
+    (tokens, heads, size), (kv_tokens, kv_heads, _), device = query.shape, key.shape, query.device
+    kernels = kernels_for(choice_name, (heads, kv_heads, size), query.dtype, scale, device)
+    layout = tower_plans.Layout(*kernels, rows, tokens // rows, kv_tokens // rows)
+    plan = tower_plans.shared_plan(layer, layout, cu_seqlens, max_seqlen, device)
     out = query.new_empty(query.shape)
-    q, k, v, flat_out = (x.flatten(0, 1) for x in (query, key, value, out))
-    if geometry not in warm_geometries:
-        warm_geometries.add(geometry)
-        provider.warm_up(plan, q, k, v, flat_out, Scoring(scale))
-    provider.attend(plan, q, k, v, flat_out, Scoring(scale))
+    if kernels not in warm:
+        warm.add(kernels)
+        layout.provider.warm_up(plan, query, key, value, out, Scoring(scale))
+    layout.provider.attend(plan, query, key, value, out, Scoring(scale))
     return out
 
 
@@ -81,12 +83,10 @@ class UnifiedTowerAttention(MMEncoderAttention):
                 )
             options.announce("vision", f"vLLM's {self.attn_backend.name}, as requested")
             return
-        self.provider = options.choose_provider(config, "vision")
-        geometry = Geometry(
-            self.num_heads, self.num_kv_heads, self.head_size, self.head_size, self.dtype
-        )
-        self.provider.prepare(geometry, Scoring(self.scale), current_device())
-        self.provider_name = self.provider.NAME
+        geometry = geometry_of(self.num_heads, self.num_kv_heads, self.head_size, self.dtype)
+        scoring, device = Scoring(self.scale), current_device()
+        self.provider = options.provider_for(config, "vision", geometry, scoring, device)
+        self.choice_name = options.requested(config, "vision")
         self._forward_method: Callable[..., torch.Tensor] = self.forward_unified
 
     def forward_unified(
@@ -98,11 +98,16 @@ class UnifiedTowerAttention(MMEncoderAttention):
         max_seqlen: torch.Tensor | None = None,
         sequence_lengths: torch.Tensor | None = None,  # Says nothing that `cu_seqlens` does not.
     ) -> torch.Tensor:
-        qkv = self.view_qkv_to_4d(query, key, value, query.shape[0], query.shape[1], key.shape[1])
-        if not isinstance(max_seqlen, torch.Tensor):
-            max_seqlen = None
-        run = attend_op if torch.compiler.is_compiling() else attend
-        return run(*qkv, cu_seqlens, max_seqlen, self.scale, self.provider_name).view(query.shape)
+        if not query.numel():
+            return torch.empty_like(query)
+        q = query.reshape(-1, self.num_heads, self.head_size)
+        k = key.reshape(-1, self.num_kv_heads, self.head_size)
+        v = value.reshape(-1, self.num_kv_heads, self.head_size)
+        longest = max_seqlen if isinstance(max_seqlen, torch.Tensor) else None
+        arguments = (q, k, v, cu_seqlens, longest, query.shape[0], self.scale, self.choice_name)
+        if torch.compiler.is_compiling():  # All layers share the compiled code.
+            return attend_op(*arguments).view(query.shape)
+        return attend(*arguments, id(self)).view(query.shape)
 
 
 class UnifiedWhisperTowerAttention(WhisperEncoderAttention, UnifiedTowerAttention):

@@ -12,7 +12,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from attention_case import integers
 from unified_attn import reference
-from vllm_attn_plugin import towers
+from vllm_attn_plugin import tower_plans, towers
 from vllm_attn_plugin.registration import general_plugin
 
 
@@ -39,6 +39,19 @@ def test_each_row_is_a_sequence_without_offsets(config):
     assert out.shape == query.shape
     for row in range(3):
         assert_attends(out[row], *(x[row].unflatten(1, (-1, 72)) for x in (query, key, value)))
+
+
+def test_layers_share_a_plan_within_a_pass_but_not_across_passes(config, monkeypatch):
+    planned, plan = [], tower_plans.plan
+    monkeypatch.setattr(tower_plans, "plan", lambda *args: planned.append(1) or plan(*args))
+    layers, qkv = [MMEncoderAttention(2, 32) for _ in range(4)], torch.randn(3, 1, 50, 2, 32)
+    windows, images = integers([0, 0, 50]), integers([0, 0, 50])
+    for cuts in ((10, 20), (40, 5)):
+        windows[1], images[1] = cuts  # In place, as vLLM refills its buffers.
+        for layer, offsets in zip(layers, (windows, images) * 2, strict=True):
+            rows = slice(int(offsets[1]))
+            assert_attends(layer(*qkv, offsets)[0, rows], *qkv[:, 0, rows])
+    assert len(planned) == 4
 
 
 def test_whisper_is_taken_over_too(config):
