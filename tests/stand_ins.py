@@ -134,6 +134,7 @@ def install_flash_attention(monkeypatch, generation=9, bundled=(2, 3, 4), packag
         fa_version_unsupported_reason=lambda version: "not compiled",
     )
     monkeypatch.setitem(sys.modules, flash_builds.BUNDLED, build if bundled else None)
+    monkeypatch.setitem(sys.modules, f"{flash_builds.BUNDLED}.cute.interface", SimpleNamespace())
     for version, function in ((2, package_2), (4, package_4)):
         package = SimpleNamespace(flash_attn_varlen_func=function) if version in packages else None
         monkeypatch.setitem(sys.modules, flash_builds.PACKAGES[version], package)

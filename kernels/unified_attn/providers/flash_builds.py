@@ -64,6 +64,8 @@ def find(version: int, device: torch.device, paged: bool) -> Build:
     try:
         bundled = import_module(BUNDLED)
         if bundled.is_fa_version_supported(version):
+            if version == 4:  # vLLM would load its compiler, or fail to, in the first call.
+                import_module(f"{BUNDLED}.cute.interface")
             return partial(_call_bundled, bundled.flash_attn_varlen_func, version)
         reasons.append(f"vLLM's build lacks it ({bundled.fa_version_unsupported_reason(version)})")
     except ImportError as error:
