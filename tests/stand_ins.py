@@ -106,7 +106,8 @@ def flash_attention(
             alibi_slopes=alibi_slopes,
         )
         oldest = 0 if left < 0 else max(length - (end - first) - left, 0)
-        out[first:end] = result + 0 * values[oldest // TILE * TILE : reach].float().sum()
+        oldest -= 0 if fa_version == 3 else oldest % TILE
+        out[first:end] = result + 0 * values[oldest:reach].float().sum()
         lse[:, first:end] = sums.masked_fill(sums.isneginf(), math.inf).T
     return out, lse
 

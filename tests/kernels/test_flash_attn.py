@@ -102,11 +102,12 @@ def test_one_sequence_cannot_poison_its_neighbour(provider):
 
 
 @without_gpu
-@pytest.mark.parametrize("name", ["pages of 128", "window"])
-def test_stale_pages_would_be_noticed(provider, monkeypatch, name):
+@pytest.mark.parametrize(("version", "name"), [(3, "pages of 128"), (2, "window")])
+def test_stale_pages_would_be_noticed(monkeypatch, version, name):
+    stand_ins.install_flash_attention(monkeypatch)
     monkeypatch.setattr(flash_attn, "_edge_pages", lambda *_: None)
     with pytest.raises(AssertionError, match="errs by nan"):
-        check(CASES[name], provider)
+        check(CASES[name], flash_attn.FlashAttention(version))
 
 
 def test_tensors_with_any_strides(provider):

@@ -129,8 +129,8 @@ class ByLength:
         provider = self.long if batch.tokens >= self.length * batch.sequences else self.short
         return RoutedPlan(geometry, batch, provider, provider.plan(geometry, batch))
 
-    def attend(self, routed: RoutedPlan, *arguments: Any) -> None:
-        routed.provider.attend(routed.plan, *arguments)
+    def attend(self, routed: RoutedPlan, *arguments: Any, **keywords: Any) -> None:
+        routed.provider.attend(routed.plan, *arguments, **keywords)
 
     def warm_up(self, routed: RoutedPlan, *arguments: Any) -> None:
         for provider in (self.short, self.long):

@@ -101,7 +101,7 @@ class FlashAttention:
 
         direct = extras.out_scale is None and _is_aligned(out)
         result = out.zero_() if direct else out.new_zeros(out.shape, dtype=geometry.dtype)
-        key, value, keys = _keys(plan, key, value, cache)
+        key, value, keys = _keys(self.version, plan, key, value, cache)
         call = Call(
             _aligned(query[: batch.tokens]),
             key,
@@ -179,7 +179,11 @@ def _row_by_row(call: Call) -> Call:
 
 
 def _keys(
-    plan: Plan, key: torch.Tensor | None, value: torch.Tensor | None, cache: Cache | None
+    version: int,
+    plan: Plan,
+    key: torch.Tensor | None,
+    value: torch.Tensor | None,
+    cache: Cache | None,
 ) -> tuple[torch.Tensor, torch.Tensor, Pages | torch.Tensor]:
     """Keys and values as FlashAttention takes them.
 
@@ -193,7 +197,7 @@ def _keys(
         if plan.geometry.kv_heads == 1:  # The stride of a lone head may be unaligned.
             pages = pages.squeeze(2).unsqueeze(2)
         key, value = pages.split(plan.geometry.key_size, dim=-1)
-        if (edges := _edge_pages(plan, keys)) is not None:
+        if (edges := _edge_pages(version, plan, keys)) is not None:
             value[edges] = value[edges].nan_to_num()
         return key, value, keys
 
@@ -207,12 +211,12 @@ def _keys(
     return _aligned(key), _aligned(value.nan_to_num()), keys
 
 
-def _edge_pages(plan: Plan, pages: Pages) -> torch.Tensor | None:
+def _edge_pages(version: int, plan: Plan, pages: Pages) -> torch.Tensor | None:
     """The pages where a tile can reach past the last key, or behind the window."""
     positions = []
     if pages.size >= SMALLEST_TILE:  # Smaller pages are copied row by row, up to the last key.
         positions.append(pages.kv_lens[:, None] - 1)
-    if window := plan.geometry.window:
+    if (window := plan.geometry.window) and version != 3:  # Its tiles start at the window.
         oldest = pages.kv_lens - plan.batch.query_starts.diff() - window + 1
         steps = torch.arange(0, LARGEST_TILE + pages.size, pages.size, device=oldest.device)
         positions.append(oldest[:, None] - steps)

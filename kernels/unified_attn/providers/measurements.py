@@ -25,4 +25,13 @@ class Measurement(NamedTuple):
 
 
 # H100 80GB HBM3, bfloat16. Work that is not listed stays with our kernels.
-MEASUREMENTS: tuple[Measurement, ...] = ()
+MEASUREMENTS = (
+    Measurement(
+        "sm_90",
+        "vision",
+        head_sizes=range(72, 129),
+        from_length=4096,
+        case=(4500, 16, 80),
+        microseconds={"triton": 234.6, "flash_attn_3": 223.2},
+    ),
+)

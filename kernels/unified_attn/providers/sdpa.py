@@ -103,8 +103,10 @@ def attend(
         store(geometry, key[: plan.batch.tokens], value[: plan.batch.tokens], cache)
 
     library = LIBRARY_FOR_DEVICE[device.type]
-    by_hand = bool(scoring.softcap) or any(
-        tensor is not None for tensor in (scoring.alibi_slopes, scoring.sinks, extras.lse)
+    by_hand = (
+        bool(scoring.softcap)
+        or any(x is not None for x in (scoring.alibi_slopes, scoring.sinks, extras.lse))
+        or (geometry.dtype == torch.float32 and not library.has_float32)
     )
     result = epilogue.zeroed_result(geometry, out, extras)
     lse = out.new_empty(out.shape[:2], dtype=torch.float32) if extras.lse is None else extras.lse

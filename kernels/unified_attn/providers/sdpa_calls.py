@@ -85,10 +85,12 @@ def by_hand(
 class Library(NamedTuple):
     call: Callable[[torch.Tensor, torch.Tensor, torch.Tensor, AnyMask, float], torch.Tensor]
     has_lower_right: bool
+    has_float32: bool = True
 
 
 LIBRARY_FOR_DEVICE = {
     "cpu": Library(pytorch, has_lower_right=False),  # PyTorch would build the whole mask.
-    "cuda": Library(pytorch, has_lower_right=True),  # ROCm devices have this name too.
+    # ROCm devices have this name too. The fused kernel makes float32 products from TF32 ones.
+    "cuda": Library(pytorch, has_lower_right=True, has_float32=False),
     "hpu": Library(fused_sdpa, has_lower_right=False),
 }
