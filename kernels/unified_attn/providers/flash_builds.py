@@ -59,7 +59,7 @@ def find(version: int, device: torch.device, paged: bool) -> Build:
         try:
             function = import_module(PACKAGES[version]).flash_attn_varlen_func
             return partial(_call_package, function, version)
-        except (ImportError, AttributeError) as error:  # flash-attn-4 alone makes an empty package.
+        except Exception as error:  # One built for other libraries raises more than ImportError.
             reasons.append(f"its package does not load ({error})")
     try:
         bundled = import_module(BUNDLED)
@@ -68,7 +68,7 @@ def find(version: int, device: torch.device, paged: bool) -> Build:
                 import_module(f"{BUNDLED}.cute.interface")
             return partial(_call_bundled, bundled.flash_attn_varlen_func, version)
         reasons.append(f"vLLM's build lacks it ({bundled.fa_version_unsupported_reason(version)})")
-    except ImportError as error:
+    except Exception as error:
         reasons.append(f"vLLM's build does not load ({error})")
     raise ValueError(", and ".join(reasons))
 
