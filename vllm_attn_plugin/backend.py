@@ -1,30 +1,25 @@
 """The class that `--attention-backend UNIFIED_ATTN` selects: what it can serve, and with what."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from vllm.config.cache import CacheDType
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
-from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
-from unified_attn.problem import DTYPES, HEAD_SIZES, PAGE_MULTIPLE
+from unified_attn.problem import DTYPES, HEAD_SIZES, PAGE_MULTIPLE, TOKEN_SCALE_BYTES
 from vllm_attn_plugin import BACKEND_NAME
 from vllm_attn_plugin.builder import UnifiedMetadataBuilder
-from vllm_attn_plugin.layer import COMPONENT_OF, WAY_OUT, UnifiedAttentionImpl
+from vllm_attn_plugin.layer import COMPONENT_OF, UnifiedAttentionImpl, cache_dtypes
+from vllm_attn_plugin.refusals import way_out
 
 
 class UnifiedAttentionBackend(AttentionBackend):
     """vLLM refuses, at start-up, whatever a backend does not declare here."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = list(DTYPES)
-    supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = [
-        "auto",
-        "float16",
-        "bfloat16",
-        "fp8",
-        "fp8_e4m3",
-        "fp8_e5m2",
-    ]
+    supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = list(cache_dtypes(torch.float32))
     # A decode step writes the cache from inside its attention kernel.
     forward_includes_kv_cache_update = True
 
@@ -51,6 +46,13 @@ class UnifiedAttentionBackend(AttentionBackend):
         return (*first, *(layout for layout in KVCacheLayout if layout not in first))
 
     @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        if not spec.kv_quant_mode.is_per_token_head:
+            return spec
+        row_bytes = spec.head_size + spec.head_size_v + TOKEN_SCALE_BYTES
+        return replace(spec, state_content_bytes=row_bytes)
+
+    @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         return list(HEAD_SIZES)
 
@@ -71,6 +73,18 @@ class UnifiedAttentionBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_rswa(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_sink(cls) -> bool:
         return True
 
@@ -85,4 +99,4 @@ class UnifiedAttentionBackend(AttentionBackend):
     @classmethod
     def validate_configuration(cls, *args: Any, **kwargs: Any) -> list[str]:
         objections = super().validate_configuration(*args, **kwargs)
-        return [*objections, WAY_OUT] if objections else []
+        return [*objections, way_out(**kwargs)] if objections else []

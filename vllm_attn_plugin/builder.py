@@ -1,8 +1,7 @@
 """Once per step: turn vLLM's description of the batch into a plan for a group of layers."""
 
-import operator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -13,21 +12,28 @@ from vllm.v1.attention.backend import (
     AttentionType,
     CommonAttentionMetadata,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
-from unified_attn.problem import Batch, Geometry, Pages
-from vllm_attn_plugin import BACKEND_NAME
+from unified_attn.problem import DECODE_TOKENS, Batch, Pages
+from unified_attn.providers import Graphs
+from vllm_attn_plugin.layer_kind import LayerKind
+from vllm_attn_plugin.masks import PrefixLengths, Spans
+
+GRAPH_SUPPORT = {
+    Graphs.NEVER: AttentionCGSupport.NEVER,
+    Graphs.UNIFORM: AttentionCGSupport.UNIFORM_BATCH,
+    Graphs.ALWAYS: AttentionCGSupport.ALWAYS,
+}
 
 
 @dataclass
 class UnifiedMetadata(AttentionMetadata):
-    plans: dict[Geometry, Any]  # The layers of a group may differ in their window.
+    batch: Batch
+    plans: dict[LayerKind, Any]  # The layers of a group may differ, in their window for one.
     slot_mapping: torch.Tensor  # vLLM's cross attention replaces it with the encoder's.
 
 
 class UnifiedMetadataBuilder(AttentionMetadataBuilder[UnifiedMetadata]):
-    _cudagraph_support: ClassVar[AttentionCGSupport] = AttentionCGSupport.ALWAYS
-
     def __init__(
         self,
         kv_cache_spec: AttentionSpec,
@@ -37,22 +43,44 @@ class UnifiedMetadataBuilder(AttentionMetadataBuilder[UnifiedMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = [vllm_config.compilation_config.static_forward_context[n] for n in layer_names]
-        self.provider = layers[0].impl.provider
-        self.page_size = kv_cache_spec.block_size
+        # In the order of the layers, which is the same on every rank.
+        kinds = dict.fromkeys(layer.impl.settle(layer, vllm_config) for layer in layers)
+        geometries = [kind.geometry for kind in kinds]
+        self.page_size = kv_cache_spec.block_size if geometries[0].paged else None
         self.pages_shared = (
             vllm_config.cache_config.enable_prefix_caching
             and layers[0].attn_type == AttentionType.DECODER
         )
+        # Adaptive verification shortens queries on the device.
+        speculation = vllm_config.speculative_config
+        self.host_knows_queries = not (speculation and speculation.enable_adaptive_verification)
 
         graphed = vllm_config.compilation_config.max_cudagraph_capture_size or 0
-        self.max_sequences = max(vllm_config.scheduler_config.max_num_seqs, graphed)
-        self.max_tokens = max(vllm_config.scheduler_config.max_num_batched_tokens, graphed)
+        sequences = self.max_sequences = max(vllm_config.scheduler_config.max_num_seqs, graphed)
+        tokens = self.max_tokens = max(vllm_config.scheduler_config.max_num_batched_tokens, graphed)
         self.storage = {
-            geometry: self.provider.reserve(geometry, device, self.max_sequences, self.max_tokens)
-            for geometry in {layer.impl.geometry_of(layer) for layer in layers}
+            kind: kind.provider.reserve(kind.geometry, device, sequences, tokens) for kind in kinds
         }
+        self.spans = Spans(tokens, device) if any(g.spans for g in geometries) else None
+        self.prefix_lens = (
+            PrefixLengths(sequences, device) if any(g.keeps_prefix for g in geometries) else None
+        )
+        # Those two are staged by the host, which a drafter's graph leaves out.
+        self.supports_draft_decode_metadata_update = not (self.spans or self.prefix_lens)
         self.capturing = False
         self.captured_kv_len = 2**31
+
+    @classmethod
+    def get_cudagraph_support(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> AttentionCGSupport:
+        # vLLM does not say which layers it means, but it follows the weakest of the model anyway.
+        levels = (
+            layer.impl.kind.provider.GRAPHS
+            for layer in vllm_config.compilation_config.static_forward_context.values()
+            if isinstance(getattr(getattr(layer, "impl", None), "kind", None), LayerKind)
+        )
+        return GRAPH_SUPPORT[min(levels, default=Graphs.ALWAYS)]
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
@@ -70,47 +98,64 @@ class UnifiedMetadataBuilder(AttentionMetadataBuilder[UnifiedMetadata]):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> UnifiedMetadata:
-        common = common_attn_metadata
-        if not isinstance(common.causal, bool):
-            raise NotImplementedError(
-                f"{BACKEND_NAME} cannot mix causal and non-causal requests; use TRITON_ATTN."
+        batch = self.batch(common_attn_metadata)
+        return UnifiedMetadata(batch, self.plans(batch), common_attn_metadata.slot_mapping)
+
+    def update_draft_decode_metadata(self, metadata: UnifiedMetadata) -> None:
+        """A drafter has advanced the lengths in place, and may be capturing this call."""
+        metadata.plans = self.plans(metadata.batch)
+
+    def plans(self, batch: Batch) -> dict[LayerKind, Any]:
+        # Chunked local attention makes up sequences of its own, and is never graphed.
+        fits = batch.sequences <= self.max_sequences and batch.tokens <= self.max_tokens
+        return {
+            kind: kind.provider.plan(
+                kind.geometry, batch, storage if fits or self.capturing else None
+            )
+            for kind, storage in self.storage.items()
+        }
+
+    def batch(self, common: CommonAttentionMetadata) -> Batch:
+        """Every step waits for this, so a plain decode calls no method of a tensor."""
+        starts, sequences = common.query_start_loc, common.num_reqs
+        tokens, max_query_len = common.num_actual_tokens, int(common.max_query_len)
+        min_query_len = 0
+        # It saves a launch if all are long, which decodes and graphs need not find out.
+        if tokens > DECODE_TOKENS * sequences and self.host_knows_queries and not self.capturing:
+            min_query_len = shortest_query(common)
+
+        if self.page_size is None:
+            return Batch(
+                starts,
+                starts,
+                False,
+                sequences,
+                tokens,
+                max_query_len,
+                max_query_len,
+                min_query_len,
             )
         if self.capturing:
             self.captured_kv_len = min(self.captured_kv_len, common.max_seq_len)
-        # Chunked local attention makes up sequences of its own, and is never graphed.
-        fits = common.num_reqs <= self.max_sequences and common.num_actual_tokens <= self.max_tokens
-        plans = {
-            geometry: self.provider.plan(
-                geometry, self.batch(geometry, common), storage if fits or self.capturing else None
-            )
-            for geometry, storage in self.storage.items()
-        }
-        return UnifiedMetadata(plans, common.slot_mapping)
-
-    def batch(self, geometry: Geometry, common: CommonAttentionMetadata) -> Batch:
-        starts = common.query_start_loc
-        min_query_len = 0
-        # It saves a launch if all are long, which decodes and graphs need not find out.
-        if not self.capturing and common.num_actual_tokens > 16 * common.num_reqs > 0:
-            on_host = common.query_start_loc_cpu.tolist()[: common.num_reqs + 1]
-            if on_host[-1] == common.num_actual_tokens:
-                min_query_len = min(map(operator.sub, on_host[1:], on_host))
-
-        keys: Pages | torch.Tensor = starts
-        max_kv_len = common.max_query_len
-        if geometry.paged:
-            keys = Pages(
-                common.block_table_tensor, common.seq_lens, self.page_size, self.pages_shared
-            )
-            # The bound only picks kernels, and no step may pick one that a graph lacks.
-            max_kv_len = min(common.max_seq_len, self.captured_kv_len)
         return Batch(
             starts,
-            keys,
-            bool(common.causal) and geometry.paged,
-            common.num_reqs,
-            common.num_actual_tokens,
-            common.max_query_len,
-            max_kv_len,
+            Pages(common.block_table_tensor, common.seq_lens, self.page_size, self.pages_shared),
+            common.causal,
+            sequences,
+            tokens,
+            max_query_len,
+            # The bound only picks kernels, and no step may pick one that a graph lacks.
+            min(common.max_seq_len, self.captured_kv_len),
             min_query_len,
+            self.spans.update(common) if self.spans else None,
+            self.prefix_lens.update(common) if self.prefix_lens else None,
         )
+
+
+def shortest_query(common: CommonAttentionMetadata) -> int:
+    """0 if the batch is padded."""
+    starts, sequences = common.query_start_loc_cpu.numpy(), common.num_reqs
+    if not sequences or starts[sequences] != common.num_actual_tokens:
+        return 0
+    lengths = starts[1 : sequences + 1] - starts[:sequences]
+    return lengths.item(lengths.argmin())  # `min` takes microseconds longer.

@@ -62,6 +62,12 @@ class UnifiedCpuPlatform(CpuPlatform):
                     f"selected. Select {BACKEND_NAME}, or unset {CPU_SWITCH}."
                 )
         vllm_config.scheduler_config.async_scheduling = False
+        # vLLM's other way to merge results across ranks cannot run in the interpreter.
+        vllm_config.parallel_config.dcp_comm_backend = "a2a"
+        # An image's first tokens attend to its last, so a step must not end inside it.
+        model, scheduler = vllm_config.model_config, vllm_config.scheduler_config
+        if model is not None and model.is_mm_prefix_lm and scheduler.is_multimodal_model:
+            scheduler.disable_chunked_mm_input = True
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
         # A fork would inherit a Triton that the user's script imported outside the interpreter.

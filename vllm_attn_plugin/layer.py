@@ -5,14 +5,19 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config
+from vllm import envs
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config.cache import CacheDType
+from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
-from unified_attn.problem import Cache, Geometry, Scoring
+from unified_attn.problem import NO_EXTRAS, Cache, Extras, Geometry, Scoring
 from vllm_attn_plugin import BACKEND_NAME
 from vllm_attn_plugin.builder import UnifiedMetadata
-from vllm_attn_plugin.options import choose_provider
+from vllm_attn_plugin.layer_kind import LayerKind, layer_kind
+from vllm_attn_plugin.options import provider_for
+from vllm_attn_plugin.refusals import WAY_OUT
 
 COMPONENT_OF: dict[str, str] = {
     AttentionType.DECODER: "decoder",
@@ -20,7 +25,6 @@ COMPONENT_OF: dict[str, str] = {
     AttentionType.ENCODER: "encoder",
     AttentionType.ENCODER_ONLY: "encoder",
 }
-WAY_OUT = f"serve it on a GPU without --attention-backend {BACKEND_NAME}, and vLLM picks a backend"
 
 
 def current_device() -> torch.device:
@@ -29,18 +33,26 @@ def current_device() -> torch.device:
     return torch.device(current_platform.device_type, torch.accelerator.current_device_index())
 
 
-def cache_dtype_named(name: str, model_dtype: torch.dtype) -> torch.dtype:
+def cache_dtypes(model_dtype: torch.dtype) -> dict[CacheDType, torch.dtype]:
+    """What the cache holds, for each `--kv-cache-dtype` that we serve."""
+    e4m3 = current_platform.fp8_dtype()  # The fnuz form on MI300.
     return {
         "auto": model_dtype,
         "float16": torch.float16,
         "bfloat16": torch.bfloat16,
-        "fp8": current_platform.fp8_dtype(),
-        "fp8_e4m3": current_platform.fp8_dtype(),
+        "fp8": e4m3,
+        "fp8_e4m3": e4m3,
         "fp8_e5m2": torch.float8_e5m2,
-    }[name]
+        "int8_per_token_head": torch.int8,
+        "fp8_per_token_head": e4m3,
+    }
 
 
 class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
+    supports_dcp = True
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
     def __init__(
         self,
         num_heads: int,
@@ -49,7 +61,7 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
         num_kv_heads: int | None = None,
         alibi_slopes: list[float] | None = None,
         sliding_window: int | None = None,
-        kv_cache_dtype: str = "auto",
+        kv_cache_dtype: CacheDType = "auto",
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
@@ -64,9 +76,6 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
             raise ValueError(
                 f"{BACKEND_NAME} cannot serve attention with {', '.join(unknown)}: {WAY_OUT}."
             )
-        config = get_current_vllm_config()
-        if config.model_config is not None and config.model_config.is_diffusion:
-            raise ValueError(f"{BACKEND_NAME} cannot serve diffusion language models: {WAY_OUT}.")
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads
         self.head_size = head_size
@@ -74,14 +83,11 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
         self.kv_cache_dtype = kv_cache_dtype
         self.component = COMPONENT_OF[attn_type]
         self.owns_cache = kv_sharing_target_layer_name is None
-        self.profiled = self.warm = False
-        self.provider = choose_provider(config, self.component)
+        # Cross attention is given the encoder's keys, and a layer that shares a cache stale ones.
+        self.stores_its_queries = self.component == "decoder" and self.owns_cache
+        self.profiled = False
+        self.warm_outputs: set[torch.dtype] = set()
 
-        dtype = torch.get_default_dtype()  # vLLM builds a model with its dtype as the default.
-        stored = None if self.component == "encoder" else cache_dtype_named(kv_cache_dtype, dtype)
-        self.geometry = Geometry(
-            num_heads, self.num_kv_heads, head_size, head_size, dtype, sliding_window, stored
-        )
         self.alibi_slopes = None
         if alibi_slopes is not None:
             self.alibi_slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device="cpu")
@@ -89,14 +95,54 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
         self.host_scoring = Scoring(
             self.scale, logits_soft_cap, self.alibi_slopes, use_alibi_sqrt, sinks
         )
-        # Here, so that vLLM counts the provider's memory when it sizes the cache.
-        self.provider.prepare(self.geometry, self.host_scoring, current_device())
+        dtype = torch.get_default_dtype()  # vLLM builds a model with its dtype as the default.
+        paged = self.component != "encoder"
+        geometry = Geometry(
+            num_heads,
+            self.num_kv_heads,
+            head_size,
+            head_size,
+            dtype,
+            sliding_window,
+            cache_dtype=cache_dtypes(dtype)[kv_cache_dtype] if paged else None,
+            token_scales=paged and self.kv_quant_mode.is_per_token_head,
+            invariant=bool(envs.VLLM_BATCH_INVARIANT),
+        )
+        # Already here, so that vLLM counts the provider's memory when it sizes the cache.
+        self.kind = self.kind_for(get_current_vllm_config(), geometry)
 
-    def geometry_of(self, layer: Any) -> Geometry:
-        """Only the layer knows the size of its values."""
-        if layer.head_size_v != self.geometry.value_size:
-            self.geometry = replace(self.geometry, value_size=layer.head_size_v)
-        return self.geometry
+    def settle(self, layer: Any, config: VllmConfig) -> LayerKind:
+        """Complete the kind with what vLLM does not tell the constructor.
+
+        `config` is the whole model's. Layers are built under that of their part, which may not
+        know that the model has images.
+        """
+        geometry = replace(self.kind.geometry, value_size=layer.head_size_v)
+        model = config.model_config
+        if self.component == "decoder":
+            if model.is_mm_prefix_lm and layer.use_mm_prefix:
+                clamped = layer.mm_prefix_clamp_sliding_window
+                geometry = replace(geometry, spans=True, clamped_spans=clamped)
+            if model.rswa_window is not None and not layer.is_draft_layer:
+                geometry = replace(geometry, window=model.rswa_window, keeps_prefix=True)
+        self.kind = self.kind_for(config, geometry)
+        return self.kind
+
+    def kind_for(self, config: VllmConfig, geometry: Geometry) -> LayerKind:
+        def on_this_rank(geometry: Geometry) -> LayerKind:
+            device = current_device()
+            provider = provider_for(config, self.component, geometry, self.host_scoring, device)
+            return layer_kind(provider, geometry)
+
+        if self.dcp_world_size == 1 or not geometry.paged:
+            return on_this_rank(geometry)
+        # It imports Triton, which not every platform has.
+        from vllm_attn_plugin.context_parallel import context_parallel
+
+        provider = context_parallel(
+            config, geometry, self.host_scoring, self.stores_its_queries, on_this_rank
+        )
+        return layer_kind(provider, geometry)
 
     @cached_property
     def scoring(self) -> Scoring:
@@ -104,11 +150,16 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
         slopes = None if self.alibi_slopes is None else self.alibi_slopes.to(current_device())
         return self.host_scoring._replace(alibi_slopes=slopes, sinks=self.sinks)
 
+    def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
+        return quant_key == kFp8StaticTensorSym and self.dcp_world_size == 1
+
     def cache(self, layer: Any, pages: torch.Tensor, slots: torch.Tensor) -> Cache:
-        if not self.geometry.fp8:
+        geometry = self.kind.geometry
+        if not geometry.quantized:
             return Cache(pages, slots)
-        assert self.geometry.cache_dtype is not None
-        return Cache(pages.view(self.geometry.cache_dtype), slots, layer._k_scale, layer._v_scale)
+        assert geometry.cache_dtype is not None
+        scales = () if geometry.token_scales else (layer._k_scale, layer._v_scale)
+        return Cache(pages.view(geometry.cache_dtype), slots, *scales)
 
     def do_kv_cache_update(
         self,
@@ -118,9 +169,9 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        if self.geometry.paged and kv_cache.numel():
+        if self.kind.geometry.paged and kv_cache.numel():
             cache = self.cache(layer, kv_cache, slot_mapping)
-            self.provider.store(self.geometry_of(layer), key, value, cache)
+            self.kind.provider.store(self.kind.geometry, key, value, cache)
 
     def forward(
         self,
@@ -134,26 +185,27 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if output_scale is not None or output_block_scale is not None:
+        if output_block_scale is not None:
             raise NotImplementedError(
-                f"{BACKEND_NAME} cannot quantise its output; turn off the fuse_attn_quant pass."
+                f"{BACKEND_NAME} cannot give nvfp4 output; turn off the fuse_attn_quant pass."
             )
-        scoring = self.scoring
+        scoring, kind = self.scoring, self.kind
         if attn_metadata is None:  # vLLM is profiling memory.
             self.profiled = True
             return output.zero_()
 
         cache = None
-        if self.geometry.paged:
+        if kind.geometry.paged:
             cache = self.cache(layer, kv_cache, attn_metadata.slot_mapping)
-            if self.component == "cross" or not self.owns_cache:
-                # These are the encoder's, for new requests only, or another layer's to store.
-                if self.owns_cache and key is not None and value is not None:
-                    self.provider.store(self.geometry, key, value, cache)
+            if not self.stores_its_queries:
+                if self.owns_cache and key is not None and value is not None:  # New requests'.
+                    kind.provider.store(kind.geometry, key, value, cache)
                 key = value = None
-        plan = attn_metadata.plans[self.geometry]
-        if self.profiled and not self.warm:  # An engine's first warm-up step, before any graph.
-            self.warm = True
-            self.provider.warm_up(plan, query, key, value, output, scoring, cache)
-        self.provider.attend(plan, query, key, value, output, scoring, cache)
+        extras = NO_EXTRAS if output_scale is None else Extras(out_scale=output_scale)
+        arguments = (attn_metadata.plans[kind], query, key, value, output, scoring, cache, extras)
+        # An engine's first warm-up step, before any graph.
+        if self.profiled and output.dtype not in self.warm_outputs:
+            self.warm_outputs.add(output.dtype)
+            kind.provider.warm_up(*arguments)
+        kind.provider.attend(*arguments)
         return output

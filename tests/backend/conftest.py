@@ -20,6 +20,8 @@ def config(engine, monkeypatch):
     monkeypatch.setattr(engine, "additional_config", {"unified_attn": {"all": "triton"}})
     monkeypatch.setattr(engine.compilation_config, "static_forward_context", {})
     monkeypatch.setattr(engine.cache_config, "cache_dtype", "auto")
+    monkeypatch.setattr(engine.model_config, "is_mm_prefix_lm", False)
+    monkeypatch.setattr(engine.model_config.model_arch_config, "rswa_window", None)
     torch.set_default_dtype(HALF)
     with DEVICE:
         yield engine

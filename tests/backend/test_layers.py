@@ -1,111 +1,102 @@
 """vLLM's own attention layers and wrappers, on our backend."""
 
-import numpy as np
+from dataclasses import replace
+
 import pytest
 import torch
-from vllm.model_executor.layers.attention import Attention, CrossAttention, EncoderOnlyAttention
-from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.model_executor.layers.attention import ChunkedLocalAttention
+from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
+    PrefillPrefixLMAttention,
+)
+from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
 
-from attention_case import DEVICE, HALF, Case, Inputs, integers
+from attention_case import FEATURES, Case, integers
+from backend.vllm_layer import builder_for, common_for, forward, inputs_for, layer_for, step
+from unified_attn import reference
 
 MIXED = ((1, 530), (4, 90), (40, 70))
-
-
-def inputs_for(case):
-    torch.set_default_dtype(torch.float32)
-    with torch.device("cpu"):
-        inputs = Inputs(case)
-    torch.set_default_dtype(HALF)
-    return inputs
-
-
-def layer_for(inputs, config, layer_class=Attention, prefix="layers.0", **options):
-    geometry = inputs.geometry
-    return layer_class(
-        geometry.query_heads,
-        geometry.key_size,
-        inputs.scoring.scale,
-        num_kv_heads=geometry.kv_heads,
-        cache_config=config.cache_config,
-        prefix=prefix,
-        **options,
-    )
-
-
-def common_for(inputs, **changes):
-    batch, paged = inputs.batch, inputs.cache is not None
-    fields = {
-        "query_start_loc": batch.query_starts,
-        "query_start_loc_cpu": batch.query_starts.cpu(),
-        "seq_lens": integers(inputs.kv_lens),
-        "num_reqs": batch.sequences,
-        "num_actual_tokens": batch.tokens,
-        "max_query_len": batch.max_query_len,
-        "max_seq_len": batch.max_kv_len,
-        "block_table_tensor": batch.keys.table if paged else integers([[0]] * batch.sequences),
-        "slot_mapping": inputs.cache.slots if paged else integers([0], torch.int64),
-    }
-    return CommonAttentionMetadata(**fields | changes)
-
-
-def builder_for(layer, config):
-    spec = AttentionSpec(
-        block_size=16, num_kv_heads=layer.num_kv_heads, head_size=layer.head_size, dtype=HALF
-    )
-    names = list(config.compilation_config.static_forward_context)
-    return layer.attn_backend.get_builder_cls()(spec, names, config, DEVICE)
-
-
-def forward(layer, inputs, metadata):
-    pages = torch.empty(0) if inputs.cache is None else inputs.cache.pages
-    pages = pages.view(torch.uint8) if inputs.geometry.fp8 else pages
-    out = inputs.blank_output()
-    layer.impl.forward(layer, inputs.query, inputs.key, inputs.value, pages, metadata, out)
-    return out
-
-
-def step(layer, inputs, config, **changes):
-    return forward(
-        layer, inputs, builder_for(layer, config).build(0, common_for(inputs, **changes))
-    )
 
 
 def test_a_decoder_layer_honours_every_argument(config):
     case = Case(MIXED, value_size=32, window=50, softcap=2.0, alibi="sqrt", sinks=True)
     inputs = inputs_for(case)
     sinks = torch.zeros_like(inputs.scoring.sinks)
-    layer = layer_for(
-        inputs,
-        config,
-        head_size_v=32,
-        per_layer_sliding_window=50,
-        logits_soft_cap=2.0,
-        alibi_slopes=inputs.scoring.alibi_slopes.tolist(),
-        use_alibi_sqrt=True,
-        sinks=sinks,
-    )
+    layer = layer_for(inputs, config, sinks=sinks)
     forward(layer, inputs, None)  # The profiling run, after which the kernels are warmed up.
     sinks.copy_(inputs.scoring.sinks)  # Weights arrive after the layer is built.
     inputs.check(step(layer, inputs, config))
 
 
-def test_an_fp8_cache_uses_the_scales_of_the_layer(config):
-    config.cache_config.cache_dtype = "fp8_e5m2"
-    inputs = inputs_for(Case(MIXED, cache_dtype=torch.float8_e5m2))
+def test_an_encoder_sees_both_ways_and_honours_every_argument(config):
+    case = Case(((5, 5), (70, 70)), "encoder", window=30, softcap=2.0, alibi="linear", sinks=True)
+    inputs = inputs_for(case)
+    inputs.check(step(layer_for(inputs, config), inputs, config))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["causal by sequence, window", "spans beyond a window", "spans within a window", "kept prefix"],
+)
+def test_masks_arrive_as_vllm_states_them(config, name):
+    inputs = inputs_for(FEATURES[name])
+    inputs.check(step(layer_for(inputs, config), inputs, config))
+
+
+def test_layers_of_one_group_keep_their_own_masks(config):
+    image = ((2, 35, 60),)
+    cases = [Case(MIXED, spans=image, window=9), Case(MIXED, window=9), Case(MIXED)]
+    group = [inputs_for(case) for case in cases]
+    layers = [
+        layer_for(inputs, config, prefix=f"layers.{index}", use_mm_prefix=index == 0)
+        for index, inputs in enumerate(group)
+    ]
+    metadata = builder_for(layers[0], config).build(0, common_for(group[0]))
+    for layer, inputs in zip(layers, group, strict=True):
+        inputs.check(forward(layer, inputs, metadata))
+
+
+def test_spans_do_not_outlive_their_step(config):
+    with_image = inputs_for(Case(MIXED, spans=((1, 87, 90), (2, 35, 70))))
+    layer = layer_for(with_image, config)
+    builder = builder_for(layer, config)
+    # An image that the step's queries have passed, and one of a single token.
+    for spans in (((2, 31, 40),), ((2, 3, 30), (0, 529, 530)), ()):
+        builder.build(0, common_for(with_image))
+        later = inputs_for(Case(MIXED, spans=spans))
+        later.check(forward(layer, later, builder.build(0, common_for(later))))
+
+
+def test_a_span_may_end_beyond_the_chunk(config):
+    inputs = inputs_for(Case(((20, 50), (9, 9)), spans=((0, 40, 50),)))
     layer = layer_for(inputs, config)
-    layer._k_scale.copy_(inputs.cache.key_scale[0])
-    layer._v_scale.copy_(inputs.cache.value_scale[0])
+    inputs.check(step(layer, inputs, config, mm_req_doc_ranges={0: [(40, 99), (120, 130)]}))
+
+
+def test_a_prefix_lm_layer_sees_both_ways(config):
+    inputs = inputs_for(Case(MIXED, causal=False))
+    layer = layer_for(inputs, config, PrefillPrefixLMAttention)
+    inputs.check(step(layer, inputs, config, causal=True))
+
+
+@pytest.mark.parametrize("max_num_seqs", [2, 1024], ids=["more chunks than seats", "usual"])
+def test_chunked_local_attention_sees_only_its_chunk(config, monkeypatch, max_num_seqs):
+    monkeypatch.setattr(config.scheduler_config, "max_num_seqs", max_num_seqs)
+    monkeypatch.setattr(config.compilation_config, "max_cudagraph_capture_size", 0)
+    chunk, inputs = 32, inputs_for(Case(((1, 97), (75, 90))))
+    layer = layer_for(inputs, config, ChunkedLocalAttention, attention_chunk_size=chunk)
+
+    def expected(sequence, dtype):
+        kv, queries = inputs.kv[sequence], inputs.query[inputs.rows_of(sequence)]
+        options = {"scale": inputs.scoring.scale, "causal": True, "dtype": dtype}
+        rows = [
+            reference.attention(q[None], *kv[p - p % chunk : p + 1].chunk(2, -1), **options)
+            for p, q in enumerate(queries, len(kv) - len(queries))
+        ]
+        return torch.cat(rows).double(), None
+
+    inputs.expected = expected
     inputs.check(step(layer, inputs, config))
-
-
-def test_layers_of_one_group_keep_their_own_windows(config):
-    full, windowed = inputs_for(Case(MIXED)), inputs_for(Case(MIXED, window=9))
-    first = layer_for(full, config)
-    second = layer_for(windowed, config, prefix="layers.1", per_layer_sliding_window=9)
-    metadata = builder_for(first, config).build(0, common_for(full))
-    full.check(forward(first, full, metadata))
-    windowed.check(forward(second, windowed, metadata))
 
 
 def test_a_layer_that_shares_a_cache_does_not_write_it(config):
@@ -115,62 +106,67 @@ def test_a_layer_that_shares_a_cache_does_not_write_it(config):
     step(owner, inputs, config)
     inputs.key, inputs.value = inputs.key + 1, inputs.value + 1
     inputs.check(step(guest, inputs, config))
+    inputs.key = inputs.value = None
+    inputs.check(step(guest, inputs, config))
 
 
-def test_an_encoder_sees_both_ways_and_needs_no_cache(config):
-    inputs = inputs_for(Case(((5, 5), (70, 70)), "encoder"))
-    inputs.check(step(layer_for(inputs, config, EncoderOnlyAttention), inputs, config))
+def test_fast_prefill_attends_only_the_last_tokens_of_a_sharing_layer(config):
+    whole, last = inputs_for(Case(MIXED)), inputs_for(Case(((1, 530), (1, 90), (1, 70))))
+    owner = layer_for(whole, config)
+    step(owner, whole, config)
+    guest = layer_for(
+        whole,
+        config,
+        prefix="layers.1",
+        kv_sharing_target_layer_name="layers.0",
+        attn_backend=create_fast_prefill_custom_backend("Fast", owner.attn_backend),
+    )
+    last.cache, last.kv, last.key, last.value = whole.cache, whole.kv, None, None
+    logits = {
+        "logits_indices_padded": integers([0, 4, 44, 44]),
+        "num_logits_indices": 3,
+        "max_logits_per_req": 1,
+    }
+    metadata = builder_for(guest, config).build(0, common_for(whole, **logits))
+    last.check(forward(guest, last, metadata))
 
 
 def test_cross_attention_stores_new_requests_once(config):
     inputs = inputs_for(Case(((1, 40), (4, 37), (9, 7)), "cross"))
-    layer = layer_for(inputs, config, CrossAttention)
-    encoder = {
-        "encoder_seq_lens": integers(inputs.kv_lens),
-        "encoder_seq_lens_cpu": np.array(inputs.kv_lens),
-    }
+    layer = layer_for(inputs, config)
     # The first request is decoding. The others are new, so the cache lacks their keys.
     inputs.cache.pages[inputs.batch.keys.table[1:].flatten().long()] = torch.nan
     inputs.give(torch.cat(inputs.kv[1:]))
     so_far = integers([6, 4, 9])
     inputs.check(
-        step(
-            layer, inputs, config, seq_lens=so_far, seq_lens_cpu_upper_bound=so_far.cpu(), **encoder
-        )
+        step(layer, inputs, config, seq_lens=so_far, seq_lens_cpu_upper_bound=so_far.cpu())
     )
-
     inputs.key = inputs.value = None
-    so_far += 9
-    inputs.check(
-        step(
-            layer, inputs, config, seq_lens=so_far, seq_lens_cpu_upper_bound=so_far.cpu(), **encoder
-        )
+    inputs.check(step(layer, inputs, config))
+
+
+def test_output_is_quantised_if_vllm_fuses_that(config):
+    inputs = inputs_for(FEATURES["fp8 output"])
+    layer = layer_for(inputs, config)
+    assert layer.impl.fused_output_quant_supported(quant_utils.kFp8StaticTensorSym)
+    assert not layer.impl.fused_output_quant_supported(quant_utils.kNvfp4Dynamic)
+    inputs.extras = inputs.extras._replace(out_scale=inputs.extras.out_scale.squeeze())
+    forward(layer, inputs, None)
+    inputs.check(step(layer, inputs, config))
+
+
+def test_batch_invariance_gives_a_token_the_same_bits_as_decode_and_as_prefill(config, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    mixed = inputs_for(Case(((1, 600), (40, 1500), (3, 17))))
+    layer = layer_for(mixed, config)
+    in_prefill = step(layer, mixed, config)[mixed.rows_of(1)][-1]
+
+    alone = inputs_for(replace(mixed.case, lengths=((1, 1500),)))
+    alone.query, alone.key, alone.value = (
+        rows[mixed.rows_of(1)][-1:].expand(len(alone.query), -1, -1)
+        for rows in (mixed.query, mixed.key, mixed.value)
     )
-
-
-@pytest.mark.parametrize("captured_kv_len", [448, 2**17])
-def test_metadata_captured_blank_serves_a_later_batch(config, captured_kv_len):
-    inputs = inputs_for(Case(((1, 700), (1, 900), (1, 3)), shares=((1, 0, 40),)))
-    layer, common = layer_for(inputs, config), common_for(inputs)
-    builder = builder_for(layer, config)
-    lengths = common.seq_lens.clone()
-    common.seq_lens.fill_(1)
-    captured = builder.build_for_cudagraph_capture(common.replace(max_seq_len=captured_kv_len))
-    common.seq_lens.copy_(lengths)
-    builder.build(0, common)
-    inputs.check(forward(layer, inputs, captured))
-
-
-@pytest.mark.parametrize(
-    ("options", "provider", "message"),
-    [
-        ({"novelty": 1}, "triton", "cannot serve attention with novelty: serve it on a GPU"),
-        ({"head_size": 36}, "triton", "head_size not supported.*vLLM picks a backend"),
-        ({"logits_soft_cap": 5.0}, "sdpa", "sdpa provider does not support .*; triton does"),
-        ({}, "flash_attn", "no provider 'flash_attn'.*auto, triton, sdpa"),
-    ],
-)
-def test_what_is_not_built_is_refused_with_the_layer(config, options, provider, message):
-    config.additional_config = {"unified_attn": {"decoder": provider}}
-    with pytest.raises(ValueError, match=message):
-        Attention(**{"num_heads": 2, "head_size": 64, "scale": 0.1} | options)
+    alone.cache = mixed.cache._replace(slots=mixed.cache.slots[mixed.rows_of(1)][-1:].clone())
+    table = mixed.batch.keys.table[1:2].clone()
+    assert torch.equal(step(layer, alone, config, block_table_tensor=table)[0], in_prefill)
+    assert layer.impl.kind.geometry.invariant

@@ -1,7 +1,10 @@
-"""A vLLM worker extension that records which layers reach a provider's `attend`."""
+"""A vLLM worker extension that records which layers reach a provider's `attend`, and memory."""
 
 import inspect
 from collections import Counter
+
+import psutil
+import torch
 
 from unified_attn.providers import sdpa, triton
 
@@ -10,7 +13,7 @@ _layers_run = {}
 
 def _calling_layer():
     frame = inspect.currentframe()
-    while not hasattr(frame.f_locals.get("self"), "provider"):
+    while not hasattr(frame.f_locals.get("self"), "num_heads"):
         frame = frame.f_back
     return frame.f_locals["self"]
 
@@ -38,3 +41,6 @@ class AttentionProbe:
         counts = dict(Counter(_layers_run.values()))
         _layers_run.clear()
         return counts
+
+    def memory(self):
+        return {"device": torch.cuda.memory_reserved(), "host": psutil.Process().memory_info().rss}

@@ -1,6 +1,5 @@
 """A real, spawned `vllm serve` whose worker can say which attention code ran."""
 
-import os
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 
 from local_server import connect, serve
 from serving.clips import as_wav
+from serving.processes import TESTS_ON_PATH
 
 DEFAULT_PROVIDER = "triton" if torch.cuda.is_available() else "sdpa"
 
@@ -38,9 +38,12 @@ class ProbedServer:
 
     def take_layers_run(self):
         """Count the layers that attended since the last call, by `class/component/provider`."""
+        return self.ask_worker("take_layers_run")
+
+    def ask_worker(self, method):
         with connect(self.url) as client:
             reply = client.post(
-                f"{self.url}/collective_rpc", body={"method": "take_layers_run"}, cast_to=object
+                f"{self.url}/collective_rpc", body={"method": method}, cast_to=object
             )
         return reply["results"][0]
 
@@ -53,9 +56,8 @@ class ProbedServer:
 @contextmanager
 def probed_server(model, directory, *options):
     log = directory / "server.log"
-    tests = str(Path(__file__).parents[1])
     environment = {
-        "PYTHONPATH": os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")])),
+        **TESTS_ON_PATH,
         "VLLM_SERVER_DEV_MODE": "1",  # Opens /collective_rpc.
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork would inherit the registration.
     }

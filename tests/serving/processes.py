@@ -3,8 +3,12 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from local_server import PRIVATE_ENVIRONMENT
+
+_paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+TESTS_ON_PATH = {"PYTHONPATH": os.pathsep.join(filter(None, _paths))}
 
 
 def run_python(*arguments, **variables):
