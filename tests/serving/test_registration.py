@@ -2,7 +2,7 @@
 
 import pickle
 
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from local_server import device_environment
 from serving.processes import output_of
@@ -41,6 +41,19 @@ def test_registering_again_is_harmless():
     registration.general_plugin()
     assert AttentionBackendEnum["UNIFIED_ATTN"] is member
     assert member.get_class().get_name() == "UNIFIED_ATTN"
+
+
+def test_another_plugin_keeps_the_custom_slot():
+    registration.general_plugin()
+    custom, ours = AttentionBackendEnum.CUSTOM, AttentionBackendEnum["UNIFIED_ATTN"]
+    assert not custom.is_overridden()
+    register_backend(custom, "another_plugin.Backend")
+    try:
+        registration.general_plugin()
+        assert custom.get_path() == "another_plugin.Backend"
+        assert ours.get_class().get_name() == "UNIFIED_ATTN"
+    finally:
+        custom.clear_override()
 
 
 def test_name_unpickles_before_general_plugins_load():

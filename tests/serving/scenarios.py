@@ -1,0 +1,81 @@
+"""A small model with the settings to serve it under, and the comparison of two engines' answers."""
+
+import os
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from serving.processes import TESTS_ON_PATH, run_python
+from serving.small_engine import Job, make_waves
+from serving.small_models import MAX_LENGTH, MODELS
+
+
+@dataclass(frozen=True)
+class Scenario:
+    model: str
+    options: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
+    damage: tuple[str, ...] = ()
+    regroup: bool = False
+
+    def waves(self, lengths, shared_prefix):
+        return make_waves(lengths, MODELS[self.model].image_tokens, shared_prefix)
+
+    def run(self, checkpoint, waves, folder, **defaults):
+        model = MODELS[self.model]
+        options = {
+            "model": str(checkpoint),
+            "attention_backend": "UNIFIED_ATTN",
+            "skip_tokenizer_init": model.processor is None,
+            "max_model_len": MAX_LENGTH,
+            "max_logprobs": -1,
+            "disable_log_stats": False,
+            "kv_cache_memory_bytes": 1 << 28,
+            "gpu_memory_utilization": 0.03,
+        }
+        if model.processor:
+            options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
+        options |= defaults | self.options
+        if (drafter := options.get("speculative_config", {})).get("method") == "draft_model":
+            options["speculative_config"] = drafter | {"model": str(checkpoint)}
+
+        job = Job(options, model.architecture, waves, self.sampling, self.damage, self.regroup)
+        (folder / "job").write_bytes(pickle.dumps(job))
+        environment = {
+            **TESTS_ON_PATH,
+            "UNIFIED_ATTN_CPU": os.environ.get("UNIFIED_ATTN_CPU", "0"),
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # Mamba's kernels would tune for a minute.
+            "GLOO_SOCKET_IFNAME": "lo",
+            "HF_HUB_OFFLINE": "1",
+            **self.environment,
+        }
+        command = ("-m", "serving.small_engine", folder / "job", folder / "outcome")
+        result = run_python(*command, **environment)
+        (folder / "log").write_text(result.stdout + result.stderr)
+        assert result.returncode == 0, f"{result.stdout[-3000:]}\n{result.stderr[-3000:]}"
+        return pickle.loads((folder / "outcome").read_bytes())
+
+
+def comparable_steps(answer, expected):
+    """A near tie may go either way, and then the two go on from different tokens."""
+    pairs = enumerate(zip(answer.tokens, expected.tokens, strict=True))
+    return next((step + 1 for step, (a, b) in pairs if a != b), len(expected.figures))
+
+
+def largest_difference(answers, expected_answers):
+    differences = []
+    for answer, expected in zip(answers, expected_answers, strict=True):
+        assert answer.prompt == expected.prompt
+        steps = comparable_steps(answer, expected)
+        differences.append(np.abs(answer.figures[:steps] - expected.figures[:steps]).max())
+    return np.max(differences)  # NaN if any is.
+
+
+def accepted_share(outcome):
+    drafted = outcome.counters["vllm:spec_decode_num_draft_tokens"]
+    assert drafted > 0
+    return outcome.counters["vllm:spec_decode_num_accepted_tokens"] / drafted
