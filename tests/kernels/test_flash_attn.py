@@ -110,6 +110,14 @@ def test_stale_pages_would_be_noticed(monkeypatch, version, name):
         check(CASES[name], flash_attn.FlashAttention(version))
 
 
+def test_warming_up_cross_attention_leaves_its_cache_alone(provider):
+    inputs = Inputs(CASES["cross"])
+    before = inputs.cache.pages.clone()
+    plan = provider.plan(inputs.geometry, inputs.batch)
+    provider.warm_up(plan, *inputs.operands(inputs.blank_output()))
+    torch.testing.assert_close(inputs.cache.pages, before, rtol=0, atol=0, equal_nan=True)
+
+
 def test_tensors_with_any_strides(provider):
     inputs = Inputs(CASES["encoder"])
     inputs.key = inputs.key.transpose(0, 2).contiguous().transpose(0, 2)

@@ -1,7 +1,7 @@
 """FlashAttention 2, 3 or 4, held to our conventions. Our kernel writes its cache."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -137,8 +137,22 @@ class FlashAttention:
         if not direct:
             out.copy_(result)
 
-    def warm_up(self, plan: Plan, *arguments: Any) -> None:
-        self.attend(plan, *arguments)
+    def warm_up(
+        self,
+        plan: Plan,
+        query: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
+        out: torch.Tensor,
+        scoring: Scoring,
+        cache: Cache | None = None,
+        extras: Extras = NO_EXTRAS,
+    ) -> None:
+        self.attend(plan, query, key, value, out, scoring, cache, extras)
+        if cache is not None and key is None:  # Cross attention stores only for new requests.
+            rows = query.new_zeros(1, plan.geometry.kv_heads, plan.geometry.key_size)
+            nowhere = torch.full((1,), -1, device=query.device)
+            self.store(plan.geometry, rows, rows, cache._replace(slots=nowhere))
 
     def _run(self, call: Call) -> torch.Tensor:
         """Returns the log-sum-exps, as [tokens, heads]."""
