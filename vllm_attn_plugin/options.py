@@ -3,7 +3,6 @@
 import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.platforms import current_platform
 
 from unified_attn.problem import Geometry, Scoring
 from unified_attn.providers import Graphs, Provider, choice
@@ -38,17 +37,6 @@ def provider_for(
         raise ValueError(f"{refusal} in a CUDA graph. Choose auto, or drop cudagraph_mm_encoder.")
     announce(component, provider.NAME)
     return provider
-
-
-provider_named = choice.named
-
-
-def choose_provider(config: VllmConfig, component: str) -> Provider:
-    name = requested(config, component)
-    if name == "auto":
-        name = "triton" if current_platform.is_cuda_alike() else "sdpa"
-    announce(component, name)
-    return provider_named("flash_attn_3" if name == "flash_attn" else name)
 
 
 def announce(component: str, kernels: str) -> None:
