@@ -6,7 +6,6 @@ wall clock, so the times mean nothing.
 
 import sys
 import time
-from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -14,14 +13,21 @@ from torch.nn.attention import SDPBackend
 from vllm.platforms import current_platform
 
 from vllm_attn_plugin import cli
-from vllm_attn_plugin.bench import cases, cudnn_trial, engine, gpu, measure, timing
+from vllm_attn_plugin.bench import cases, cudnn_trial, gpu, measure, timing
 from vllm_attn_plugin.bench.vllm_trial import VllmTrial
-from vllm_attn_plugin.bench.workload import Heads, Workload
+from vllm_attn_plugin.bench.workload import Features, Heads, Workload
 from vllm_attn_plugin.cpu_platform import INTERPRETER_CAPABILITY
 
-# The CPU's default provider plans on the host, which no graph captured on a blank batch allows.
-OUR_KERNELS = {"unified_attn": {"all": "triton"}}
 GQA = Heads(4, 2, 32)
+FEATURES = {
+    "scores": (None, Features(softcap=1.0, sinks=True, invariant=True)),
+    "alibi": (None, Features(alibi=True)),
+    "spans": (8, Features(spans=[(12, 18)])),
+    "r-swa": (4, Features(kept_prefix=5)),
+    "mixed causal": (None, Features(mixed_causal=True)),
+    "int8": (None, Features(token_scales="int8")),
+    "fp8 output": (None, Features(fp8_output=True)),
+}
 CASES = [
     cases.decode("decode", GQA, [40, 37], shared=[(2, 32)]),
     cases.decode("fp8", GQA, [21], q_len=2, fp8=True),
@@ -31,6 +37,10 @@ CASES = [
     cases.encode("small heads", Heads(1, 1, 16), [5, 3]),
     cases.decode("stale cache", GQA, [3]),
     cases.decode("too large", Heads(64, 64, 256), [131072]),
+    *(
+        Workload(name, "decoder", GQA, [9, 12], [30, 20], window=window, features=features)
+        for name, (window, features) in FEATURES.items()
+    ),
 ]
 
 
@@ -77,9 +87,6 @@ def main():
         patch.multiple(measure, FEWEST_LAYERS=1, MOST_LAYERS=1),
         patch.object(cudnn_trial, "KERNEL", SDPBackend.MATH),
         patch.object(VllmTrial, "run_layer", run_layer_with_a_fault),
-        patch.object(
-            engine, "EngineArgs", partial(engine.EngineArgs, additional_config=OUR_KERNELS)
-        ),
         patch.dict(cases.CASE_SETS, standard=lambda: CASES),
     ):
         return cli.main()

@@ -2,7 +2,7 @@ import pytest
 
 from vllm_attn_plugin.bench.cases import CASE_SETS, cross, decode, encode, prefill, select_cases
 from vllm_attn_plugin.bench.floor import Limits, bytes_moved, floor_us, flops
-from vllm_attn_plugin.bench.workload import MAX_REQUESTS, MAX_STEP_TOKENS, Heads, Workload
+from vllm_attn_plugin.bench.workload import MAX_REQUESTS, MAX_STEP_TOKENS, Features, Heads, Workload
 
 HEADS = Heads(4, 2, 8)
 KV_BYTES = 2 * 2 * 8 * 2
@@ -21,6 +21,9 @@ H100 = Limits(read_bytes_per_us=3.15e6, flops_per_us=798e6, fp8_flops_per_us=159
         (Workload("chunk", "decoder", HEADS, [2], [10]), 10, 9 + 10),
         (cross("cross", HEADS, [10], q_len=3), 10, 30),
         (encode("encoder", HEADS, [5, 2]), 7, 25 + 4),
+        (prefill("span", HEADS, [4], features=Features(spans=[(1, 4)])), 4, 1 + 4 + 4 + 4),
+        (decode("r-swa", HEADS, [30, 6], window=4, features=Features(kept_prefix=5)), 15, 15),
+        (prefill("mixed", HEADS, [2, 3], features=Features(mixed_causal=True)), 5, 3 + 9),
     ],
 )
 def test_work_is_counted_once(case, kv_tokens, pairs):

@@ -6,7 +6,7 @@ import torch
 
 from vllm_attn_plugin.bench.cases import prefill
 from vllm_attn_plugin.bench.check import Answer, attend, worst_deviation
-from vllm_attn_plugin.bench.workload import Heads, Workload
+from vllm_attn_plugin.bench.workload import Features, Heads, Workload
 
 FP8 = torch.float8_e4m3fn
 CASE = Workload("mixed", "decoder", Heads(4, 2, 64), [1, 1, 1, 1, 9], [50, 700, 20, 30, 300])
@@ -82,6 +82,24 @@ def test_a_window_one_key_too_wide_fails():
     case = prefill("window", CASE.heads, [100], window=32)
     assert passes(answer_of(exact, case), case)
     assert not passes(answer_of(exact, replace(case, window=33)), case)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        Features(softcap=2.0),
+        Features(alibi=True),
+        Features(sinks=True),
+        Features(spans=[(40, 60)]),
+        Features(kept_prefix=9),
+    ],
+    ids=["softcap", "alibi", "sinks", "spans", "kept prefix"],
+)
+def test_an_ignored_feature_fails(features):
+    plain = prefill("plain", CASE.heads, [100], window=32)
+    case = replace(plain, features=features)
+    assert passes(answer_of(exact, case), case)
+    assert not passes(answer_of(exact, plain), case)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

@@ -36,8 +36,15 @@ def test_backends_are_timed_and_checked(run, case, backend):
     assert 0 < result.error <= result.error_bound < 0.02
 
 
-def test_fp8_cache(run):
-    assert run[1]["fp8"][OURS].status == "ok"
+@pytest.mark.parametrize("case", ["fp8", "int8", "fp8 output"])
+def test_eight_bit_types(run, case):
+    assert run[1][case][OURS].status == "ok", run[1][case][OURS].reason
+
+
+@pytest.mark.parametrize("backend", [OURS, "TRITON_ATTN"])
+@pytest.mark.parametrize("case", ["scores", "alibi", "spans", "r-swa", "mixed causal"])
+def test_we_the_built_in_backend_and_the_reference_agree_on_features(run, case, backend):
+    assert run[1][case][backend].status == "ok", run[1][case][backend].reason
 
 
 def test_cudnn_takes_only_uniform_encoder_batches(run):
@@ -62,5 +69,5 @@ def test_a_wrong_answer_fails_the_run(run):
 
 
 def test_progress_stays_out_of_the_table(run):
-    assert "[1/8] decode" in run[0].stderr
+    assert "[1/15] decode" in run[0].stderr
     assert run[0].stdout.startswith("CPU, float16")

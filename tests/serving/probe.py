@@ -5,6 +5,7 @@ from collections import Counter
 
 import psutil
 import torch
+from vllm.v1.sample.ops import topk_topp_sampler
 
 from unified_attn.providers import sdpa, triton
 
@@ -32,8 +33,14 @@ def _record_calls(provider):
     provider.attend = recording_attend
 
 
+def sample_without_triton():
+    """vLLM's top-k kernel takes 40 s to compile, in every engine that starts cold."""
+    topk_topp_sampler.HAS_TRITON = False
+
+
 class AttentionProbe:
     def init_worker_extension(self):
+        sample_without_triton()
         _record_calls(sdpa)
         _record_calls(triton)
 

@@ -2,12 +2,15 @@
 
 import os
 import pickle
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from serving.processes import TESTS_ON_PATH, run_python
+from local_server import PRIVATE_ENVIRONMENT
+from serving.processes import TESTS_ON_PATH
 from serving.small_engine import Job, make_waves
 from serving.small_models import MAX_LENGTH, MODELS
 
@@ -36,7 +39,7 @@ class Scenario:
             "kv_cache_memory_bytes": 1 << 28,
             "gpu_memory_utilization": 0.03,
         }
-        if model.processor:
+        if model.image_tokens:
             options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
         options |= defaults | self.options
         if (drafter := options.get("speculative_config", {})).get("method") == "draft_model":
@@ -45,18 +48,19 @@ class Scenario:
         job = Job(options, model.architecture, waves, self.sampling, self.damage, self.regroup)
         (folder / "job").write_bytes(pickle.dumps(job))
         environment = {
+            **os.environ,
+            **PRIVATE_ENVIRONMENT,
             **TESTS_ON_PATH,
-            "UNIFIED_ATTN_CPU": os.environ.get("UNIFIED_ATTN_CPU", "0"),
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # Mamba's kernels would tune for a minute.
             "GLOO_SOCKET_IFNAME": "lo",
             "HF_HUB_OFFLINE": "1",
             **self.environment,
         }
-        command = ("-m", "serving.small_engine", folder / "job", folder / "outcome")
-        result = run_python(*command, **environment)
-        (folder / "log").write_text(result.stdout + result.stderr)
-        assert result.returncode == 0, f"{result.stdout[-3000:]}\n{result.stderr[-3000:]}"
+        command = [sys.executable, "-m", "serving.small_engine", folder / "job", folder / "outcome"]
+        with (folder / "log").open("w") as log:
+            result = subprocess.run(command, env=environment, stdout=log, stderr=log, timeout=900)
+        assert result.returncode == 0, (folder / "log").read_text()[-3000:]
         return pickle.loads((folder / "outcome").read_bytes())
 
 
@@ -67,11 +71,13 @@ def comparable_steps(answer, expected):
 
 
 def largest_difference(answers, expected_answers):
+    """The root mean square over the vocabulary, at the worst step of the worst request."""
     differences = []
     for answer, expected in zip(answers, expected_answers, strict=True):
         assert answer.prompt == expected.prompt
         steps = comparable_steps(answer, expected)
-        differences.append(np.abs(answer.figures[:steps] - expected.figures[:steps]).max())
+        errors = answer.figures[:steps] - expected.figures[:steps]
+        differences.append(np.sqrt(np.square(errors).mean(axis=1)).max())
     return np.max(differences)  # NaN if any is.
 
 

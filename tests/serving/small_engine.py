@@ -115,6 +115,11 @@ class Inspector:
         found = Counter(type(layer.impl).__name__ for layer in layers if hasattr(layer, "impl"))
         modules = self.get_model().modules()
         found.update("tower" for module in modules if hasattr(module, "provider"))
+        outputs = (getattr(getattr(layer, "impl", None), "warm_outputs", ()) for layer in layers)
+        found.update("fp8 output" for dtypes in outputs if any(d.itemsize == 1 for d in dtypes))
+        encoder = getattr(self.model_runner.model_state, "encoder_runner", None)
+        if encoder and encoder.has_cudagraph():
+            found["images through graphs"] = encoder.cudagraph_manager.graph_hits
         return dict(found)
 
     def page_size(self):
@@ -127,12 +132,7 @@ class Inspector:
         """
         for name, module in self.get_model().named_modules():
             if part in name and hasattr(module, "total_num_kv_heads") and hasattr(module, "weight"):
-                weight = module.weight.data
-                if weight.element_size() == 1:  # fp8 is stored transposed.
-                    queries = weight.T[: module.num_heads * module.head_size : 16]
-                    queries.copy_(-queries.float())
-                else:
-                    weight[: module.num_heads * module.head_size : 16].neg_()
+                module.weight.data[: module.num_heads * module.head_size : 16].neg_()
 
 
 def time_calls(provider, outcome):
@@ -155,13 +155,18 @@ def run(job):
     # vLLM's CPU platform must come before Triton is imported.
     from vllm import LLM, ModelRegistry  # isort: skip
     import triton
+    from vllm.config import PoolerConfig
 
+    from serving.probe import sample_without_triton
     from unified_attn.providers import triton as kernels
 
+    sample_without_triton()
     # Otherwise vLLM imports itself once more, in another process, to inspect the class.
     model_class = ModelRegistry.models[job.architecture].load_model_cls()
     ModelRegistry.register_model(job.architecture, model_class)
 
+    if job.architecture.endswith("Model"):  # An encoder, with no head.
+        job.options["pooler_config"] = PoolerConfig(task="token_embed", use_activation=False)
     outcome, compiled = Outcome(), []
     triton.knobs.compilation.listener = lambda src, **_: compiled.append(src.name)
     starting, started = time_calls(kernels, outcome), time.perf_counter()

@@ -1,4 +1,4 @@
-"""Checkpoints of four layers, shaped like well-known models. Nothing is downloaded."""
+"""Checkpoints of a few layers, shaped like well-known models. Nothing is downloaded."""
 
 import re
 from collections.abc import Callable
@@ -14,8 +14,8 @@ VOCABULARY, FIRST_SPECIAL = 256, 240
 END, IMAGE_START, IMAGE, IMAGE_END, VIDEO = range(FIRST_SPECIAL, FIRST_SPECIAL + 5)
 MAX_LENGTH = 4096
 WIDTH = 512
-# Logits within attention then spread by about 2.5, so that a few keys decide each output.
-WEIGHT_SPREAD = 1.6
+# Logits within attention then spread by about 1.6, so that a few keys decide each output.
+WEIGHT_SPREAD = 1.25
 
 TEXT = {
     "vocab_size": VOCABULARY,
@@ -37,6 +37,7 @@ GEMMA = {
     "sliding_window": 24,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
 }
+GEMMA2 = {**GEMMA, "attn_logit_softcapping": 3.0}
 
 
 class Model(NamedTuple):
@@ -44,6 +45,7 @@ class Model(NamedTuple):
     config: dict[str, Any]
     processor: Callable[[], Any] | None = None
     image_tokens: tuple[int, ...] = ()  # What stands for an image in a prompt.
+    fp8_layer: str | None = None
 
     def build(self, **changes):
         model_class = getattr(hf, self.architecture)
@@ -57,13 +59,32 @@ class Model(NamedTuple):
         return model
 
     def save(self, folder):
-        self.build().save_pretrained(folder)
+        model = self.build()
+        model.save_pretrained(folder)
         # vLLM expects Gemma's tower under the name that it has in the published checkpoints.
-        weights = load_file(folder / "model.safetensors")
-        published = (re.sub(r"^(vision_tower\.)(?!vision)", r"\1vision_model.", n) for n in weights)
-        save_file(dict(zip(published, weights.values(), strict=True)), folder / "model.safetensors")
+        weights = {
+            re.sub(r"^vision_tower\.(?!vision)", "vision_tower.vision_model.", name): weight
+            for name, weight in load_file(folder / "model.safetensors").items()
+        }
+        if self.fp8_layer:
+            quantize(model, weights, self.fp8_layer)
+            model.config.save_pretrained(folder)
+        save_file(weights, folder / "model.safetensors")
         if self.processor:
             self.processor().save_pretrained(folder)
+
+
+def quantize(model, weights, layer):
+    """Only one layer, since fp8's rounding in all of them would drown the comparison."""
+    scale = torch.tensor(2.0**-5)
+    weights[f"{layer}.weight"] = (weights[f"{layer}.weight"] / scale).to(torch.float8_e4m3fn)
+    weights |= {f"{layer}.weight_scale": scale, f"{layer}.input_scale": scale.clone()}
+    linear = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    model.config.quantization_config = {
+        "quant_method": "fp8",
+        "activation_scheme": "static",
+        "ignored_layers": [name for name in linear if name != layer],
+    }
 
 
 def tokenizer(special, **roles):
@@ -104,7 +125,8 @@ MODELS = {
         "LlamaForCausalLM",
         {**LLAMA, "num_attention_heads": 4, "num_key_value_heads": 1, "num_hidden_layers": 2},
     ),
-    "gemma2": Model("Gemma2ForCausalLM", {**GEMMA, "attn_logit_softcapping": 3.0}),
+    "gemma2": Model("Gemma2ForCausalLM", GEMMA2),
+    "gemma2, fp8": Model("Gemma2ForCausalLM", GEMMA2, fp8_layer="model.layers.3.self_attn.o_proj"),
     "bloom": Model(
         "BloomForCausalLM",
         {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "n_layer": 4, "n_head": 8},
@@ -112,6 +134,7 @@ MODELS = {
     "modernbert": Model(
         "ModernBertModel",
         {**TEXT, "local_attention": 32, "cls_token_id": END, "sep_token_id": END},
+        lambda: tokenizer([]),  # vLLM wants one for any pooling model.
     ),
     "granite hybrid": Model(
         "GraniteMoeHybridForCausalLM",

@@ -18,10 +18,11 @@ from serving.small_models import MODELS
 
 pytestmark = pytest.mark.gpu
 
-# Twice what float16 costs transformers on these models, since both engines round.
-TOLERANCE = 0.1
-OPTIONS = {"dtype": "float16", "max_num_batched_tokens": 2048, "max_num_seqs": 40}
-# Triton specialises on 1 and on multiples of 16. Long prompts are split, and take several steps.
+# Twice the most that each type costs transformers on these models, since both engines round.
+TOLERANCES = {"float16": 0.05, "bfloat16": 0.2}
+OPTIONS = {"max_num_batched_tokens": 4096, "max_num_seqs": 40, "linear_backend": "torch"}
+# Triton specialises on 1 and on multiples of 16. Long contexts are split, and the last wave's
+# prompts are cut into chunks.
 LENGTHS = [
     [1],
     [16, 17],
@@ -47,6 +48,7 @@ TOWER_IN_GRAPHS = {
         "encoder_cudagraph_max_vision_items_per_batch": 4,
     }
 }
+FUSED_OUTPUT = {"compilation_config": GRAPH_SIZES | {"pass_config": {"fuse_attn_quant": True}}}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
 DRAFTER = {"method": "draft_model", "num_speculative_tokens": 3}
 TEXT, TOWER = ("layers",), ("language_model", "visual")
@@ -95,11 +97,16 @@ SCENARIOS = {
         "FLASH_ATTN",
     ),
     "r-swa": (Scenario("llama, r-swa", ALL_IN_GRAPHS, damage=TEXT), "TRITON_ATTN"),
+    "fp8 output": (Scenario("gemma2, fp8", FUSED_OUTPUT, damage=TEXT), "FLASH_ATTN"),
 }
 
 
+def dtype_of(scenario):
+    return "bfloat16" if "gemma" in scenario.model else "float16"  # vLLM insists.
+
+
 class Engines:
-    """Runs each engine once, as many at a time as there are cores."""
+    """Runs each engine once, and many at a time."""
 
     def __init__(self, folders, pool):
         self.folders, self.pool, self.runs = folders, pool, {}
@@ -115,7 +122,8 @@ class Engines:
             waves = scenario.waves(LENGTHS, SHARED_PREFIX)
             folder = self.folders.mktemp("".join(filter(str.isalnum, name)))
             checkpoint = self.checkpoint(scenario.model)
-            self.runs[key] = self.pool.submit(scenario.run, checkpoint, waves, folder, **OPTIONS)
+            options = OPTIONS | {"dtype": dtype_of(scenario)}
+            self.runs[key] = self.pool.submit(scenario.run, checkpoint, waves, folder, **options)
         return self.runs[key]
 
     def ours(self, name):
@@ -143,7 +151,7 @@ def engines(request, tmp_path_factory):
         for item in request.session.items
         if item.module is request.module and hasattr(item, "callspec")
     ]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(2 * len(os.sched_getaffinity(0))) as pool:
         engines = Engines(tmp_path_factory, pool)
         for start in (engines.ours, engines.built_in):  # The slow ones first.
             for name in names:
@@ -158,14 +166,17 @@ def test_answers_match_and_damaged_attention_does_not(engines, name):
     last_wave = theirs.answers[-len(LENGTHS[-1]) :]
     damaged = {part: largest_difference(found, last_wave) for part, found in ours.damaged.items()}
     print(f"{name}: differs by {difference:.4f}; damaged, by {damaged}")
-    assert difference < TOLERANCE
-    assert min(damaged.values()) > 2 * TOLERANCE
+    tolerance = TOLERANCES[dtype_of(SCENARIOS[name][0])]
+    assert difference < tolerance
+    assert min(damaged.values()) > 2 * tolerance
 
     steps = sum(map(comparable_steps, ours.answers, theirs.answers))
     assert steps > 0.9 * sum(len(answer.figures) for answer in theirs.answers)
     assert ours.implementations["UnifiedAttentionImpl"] >= 2
     assert not theirs.implementations.keys() & {"UnifiedAttentionImpl", "tower"}
-    assert bool(ours.implementations["tower"]) == bool(MODELS[SCENARIOS[name][0].model].processor)
+    assert bool(ours.implementations["tower"]) == bool(
+        MODELS[SCENARIOS[name][0].model].image_tokens
+    )
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -204,6 +215,16 @@ def test_both_backends_have_layers(engines, name):
     assert layers == {"UnifiedAttentionImpl": 2, "FlashAttentionImpl": 2}
 
 
+@pytest.mark.parametrize("name", ["qwen2.5-vl, tower in graphs"])
+def test_images_pass_through_the_towers_graphs(engines, name):
+    assert engines.ours(name).result().implementations["images through graphs"] > 0
+
+
+@pytest.mark.parametrize("name", ["fp8 output"])
+def test_vllm_fuses_the_quantisation_into_our_layer(engines, name):
+    assert engines.ours(name).result().implementations["fp8 output"] == 1
+
+
 @pytest.mark.parametrize("name", ["llama"])
 def test_a_second_start_finds_the_kernels_compiled(engines, name):
     cold = engines.ours(name).result()
@@ -213,4 +234,4 @@ def test_a_second_start_finds_the_kernels_compiled(engines, name):
         ours, whole = outcome.kernel_start_seconds, outcome.start_seconds
         print(f"{label} start: {ours:.1f} s of {whole:.1f} s are ours")
     assert warm.kernel_start_seconds < cold.kernel_start_seconds / 2
-    assert largest_difference(warm.answers, cold.answers) < TOLERANCE
+    assert largest_difference(warm.answers, cold.answers) < TOLERANCES["float16"]

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(
     torch.cuda.is_available(), reason="with a GPU, the built-in backends are the reference"
 )
 
-TOLERANCE = 1e-3
+TOLERANCE = 1e-4
 # Steps of 96 tokens cut the longer prompts into chunks.
 OPTIONS = {"dtype": "float32", "block_size": 16, "max_num_batched_tokens": 96, "max_num_seqs": 4}
 LENGTHS, SHARED_PREFIX = [[17, 1, 130, 5]], 40

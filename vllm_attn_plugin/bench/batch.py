@@ -43,6 +43,10 @@ def common_metadata(
         [torch.arange(kv - q, kv) for q, kv in zip(case.q_lens, case.kv_lens, strict=True)]
     )
     slots = table[requests, positions // page_size].long() * page_size + positions % page_size
+    features, count = case.features, len(lengths)
+    causal = torch.tensor([case.causal(request) for request in range(count)], dtype=torch.int32)
+    images = [(first, end - 1) for first, end in features.spans]
+    prefix_lens = torch.full((count,), features.kept_prefix, dtype=torch.int32, device=device)
     return CommonAttentionMetadata(
         query_start_loc=starts.to(device, copy=True),
         query_start_loc_cpu=starts,
@@ -54,8 +58,10 @@ def common_metadata(
         max_seq_len=max(case.kv_lens),
         block_table_tensor=table.to(device),
         slot_mapping=slots.to(device),
-        causal=case.causal,
+        causal=causal.to(device) if features.mixed_causal else case.causal(0),
         positions=positions.to(device),
+        mm_req_doc_ranges=dict.fromkeys(range(count), images) if images else None,
+        rswa_prefix_lens=prefix_lens if features.kept_prefix else None,
     )
 
 

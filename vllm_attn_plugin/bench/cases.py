@@ -1,11 +1,11 @@
-"""The two sets of cases, and the choice among them."""
+"""The sets of cases, and the choice among them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from vllm_attn_plugin.bench.errors import UsageError
-from vllm_attn_plugin.bench.workload import Heads, Workload, ragged
+from vllm_attn_plugin.bench.workload import Features, Heads, Workload, ragged
 
 
 def decode(name: str, heads: Heads, lens: Sequence[int], q_len: int = 1, **more: Any) -> Workload:
@@ -133,7 +133,42 @@ def sweep_cases() -> list[Workload]:
     return [replace(case, name=f"{case.name} ({case.heads})") for case in cases]
 
 
-CASE_SETS = {"standard": standard_cases, "sweep": sweep_cases}
+def feature_cases() -> list[Workload]:
+    """Steps with a feature on. Each feature is a compilation of its own, so heads vary little."""
+    llama, gpt_oss = Heads(32, 8, 128), Heads(64, 8, 64)
+    chat = ragged(64, 1200, 16384, seed=1)
+
+    def both(name: str, heads: Heads, features: Features) -> list[Workload]:
+        return [
+            decode(f"{name}/chat x64", heads, chat, features=features),
+            prefill(f"{name}/prefill 4k", heads, [4096], features=features),
+        ]
+
+    # The last one is among the queries that are checked.
+    images = Features(spans=[(first, first + 256) for first in (100, 900, 1750)])
+    return [
+        *both("soft cap", llama, Features(softcap=2.0)),
+        *both("alibi", llama, Features(alibi=True)),
+        *both("sinks", gpt_oss, Features(sinks=True)),
+        *both("int8 per token", llama, Features(token_scales="int8")),
+        decode("fp8 per token/chat x64", llama, chat, features=Features(token_scales="fp8")),
+        *both("fp8 output", llama, Features(fp8_output=True)),
+        # No smaller batch: TRITON_ATTN would split it, as it reads the switch only on import.
+        *both("invariant", llama, Features(invariant=True)),
+        prefill("image spans/prefill 4 x 2k", llama, [2048] * 4, window=1024, features=images),
+        decode("image spans/64 x 3k", llama, [3000] * 64, window=1024, features=images),
+        decode("r-swa/64 x 6k", llama, [6000] * 64, window=128, features=Features(kept_prefix=900)),
+        decode(
+            "causal by request/16 x 256 of 2k",
+            llama,
+            [2048] * 16,
+            q_len=256,
+            features=Features(mixed_causal=True),
+        ),
+    ]
+
+
+CASE_SETS = {"standard": standard_cases, "sweep": sweep_cases, "features": feature_cases}
 
 
 def select_cases(case_set: str, only: str = "") -> list[Workload]:

@@ -30,16 +30,48 @@ def checked_requests(case: Workload) -> set[int]:
     return {0, count // 2, count - 1, case.kv_lens.index(max(case.kv_lens))}
 
 
+def alibi_slopes(case: Workload) -> torch.Tensor:
+    return 2 ** (-8 * torch.arange(1, case.heads.query + 1) / case.heads.query)
+
+
+def sinks(case: Workload) -> torch.Tensor:
+    """Large enough to take a good part of the weight from a few thousand keys."""
+    return torch.arange(case.heads.query) % 5 + 4.0
+
+
 def attend(
-    case: Workload, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dtype: torch.dtype
+    case: Workload,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dtype: torch.dtype,
+    request: int = 0,
 ) -> torch.Tensor:
     """The reference, one KV head at a time so that long contexts need little memory."""
-    groups = zip(*(x.chunk(case.heads.kv, dim=1) for x in (query, key, value)), strict=True)
+    features, groups, device = case.features, case.heads.kv, query.device
+    spans = torch.zeros(len(key), 2, dtype=torch.int32, device=device)
+    for first, end in features.spans:
+        spans[first:end] = torch.tensor([first, end], device=device)
     outputs = [
         reference.attention(
-            q, k, v, scale=case.scale, causal=case.causal, window=case.window, dtype=dtype
+            q,
+            k,
+            v,
+            scale=case.scale,
+            causal=case.causal(request),
+            window=case.window,
+            spans=spans[-len(query) :] if features.spans else None,
+            prefix_len=features.kept_prefix,
+            softcap=features.softcap,
+            alibi_slopes=slopes if features.alibi else None,
+            sinks=sink if features.sinks else None,
+            dtype=dtype,
         )
-        for q, k, v in groups
+        for q, k, v, slopes, sink in zip(
+            *(x.chunk(groups, dim=1) for x in (query, key, value)),
+            *(x.to(device).chunk(groups) for x in (alibi_slopes(case), sinks(case))),
+            strict=True,
+        )
     ]
     return torch.cat(outputs, dim=1).float()
 
@@ -49,10 +81,11 @@ def request_deviation(case: Workload, answer: Answer, request: int) -> Deviation
     output = answer.output[rows][-CHECKED_QUERIES:]
     query = answer.query[rows][-CHECKED_QUERIES:].to(output.dtype)
     key, value = answer.keys_and_values(request)
-    exact = attend(case, query, key, value, torch.float32)
-    plain_error = (attend(case, query, key, value, output.dtype) - exact).abs().max()
+    exact = attend(case, query, key, value, torch.float32, request)
+    plain_error = (attend(case, query, key, value, output.dtype, request) - exact).abs().max()
     # A backend that takes fp8 queries multiplies in fp8, so it rounds its softmax weights to fp8.
-    rounding = torch.finfo(answer.query.dtype).eps * exact.abs().max()
+    coarsest = torch.float8_e4m3fn if case.features.fp8_output else answer.query.dtype
+    rounding = torch.finfo(coarsest).eps * exact.abs().max()
     return Deviation(
         error=(output.float() - exact).abs().max().item(),
         bound=(PLAIN_ERROR_MULTIPLE * plain_error + rounding).item(),

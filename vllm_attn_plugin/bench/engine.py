@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
+from unittest.mock import patch
 
 import torch
 from vllm.config import AttentionConfig, VllmConfig, set_current_vllm_config
@@ -14,7 +16,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
-from vllm_attn_plugin.bench.workload import MAX_MODEL_LEN, MAX_REQUESTS, MAX_STEP_TOKENS
+from vllm_attn_plugin.bench.workload import MAX_MODEL_LEN, MAX_REQUESTS, MAX_STEP_TOKENS, Workload
 
 STAND_IN_MODEL = {
     "architectures": ["LlamaForCausalLM"],
@@ -48,6 +50,17 @@ def engine_config(dtype: torch.dtype, flash_attn_version: FlashAttnVersion) -> I
             max_num_seqs=MAX_REQUESTS,
             max_num_batched_tokens=MAX_STEP_TOKENS,
             attention_config=AttentionConfig(flash_attn_version=flash_attn_version),
+            additional_config={"unified_attn": {"all": "triton"}},  # Our own kernels.
         ).create_engine_config()
         with set_current_vllm_config(config):
             yield config
+
+
+@contextmanager
+def settings_for(case: Workload, config: VllmConfig) -> Iterator[None]:
+    """The features that backends learn of from the model's config, or from the environment."""
+    features, model = case.features, config.model_config
+    model.is_mm_prefix_lm = bool(features.spans)
+    model.model_arch_config.rswa_window = case.window if features.kept_prefix else None
+    with patch.dict(os.environ, {"VLLM_BATCH_INVARIANT": "1"} if features.invariant else {}):
+        yield

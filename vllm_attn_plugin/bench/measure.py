@@ -12,13 +12,14 @@ from vllm_attn_plugin.bench import timing
 from vllm_attn_plugin.bench.backends import CUDNN, OURS
 from vllm_attn_plugin.bench.check import worst_deviation
 from vllm_attn_plugin.bench.cudnn_trial import CudnnTrial
+from vllm_attn_plugin.bench.engine import settings_for
 from vllm_attn_plugin.bench.errors import UnsupportedCaseError
 from vllm_attn_plugin.bench.floor import floor_us
 from vllm_attn_plugin.bench.gpu import Gpu
 from vllm_attn_plugin.bench.results import Result
 from vllm_attn_plugin.bench.trial import Trial
 from vllm_attn_plugin.bench.vllm_trial import VllmTrial
-from vllm_attn_plugin.bench.workload import Workload
+from vllm_attn_plugin.bench.workload import NO_FEATURES, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,8 @@ def measure(backend: str, case: Workload, gpu: Gpu, config: VllmConfig) -> Resul
     if deviation.error > deviation.bound:
         result.status = "wrong"
         result.reason = f"error {deviation.error:.1e} exceeds the bound {deviation.bound:.1e}"
+        if backend != OURS and case.features != NO_FEATURES:
+            result.us = None  # It may have skipped the very work that the case is about.
     return result
 
 
@@ -74,10 +77,12 @@ def run_backend(backend: str, case: Workload, gpu: Gpu, config: VllmConfig) -> R
     # Frees the previous trial now: destroying its graph during a capture would spoil the capture.
     gc.collect()
     try:
-        with torch.inference_mode():
+        with torch.inference_mode(), settings_for(case, config):
             return measure(backend, case, gpu, config)
     except UnsupportedCaseError as refusal:
         return Result(status="skipped", reason=str(refusal))
+    except NotImplementedError as refusal:
+        return Result(status="failed" if backend == OURS else "skipped", reason=describe(refusal))
     except torch.OutOfMemoryError:
         return Result(status="skipped", reason="out of GPU memory")
     except Exception as error:

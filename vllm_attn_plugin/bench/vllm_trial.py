@@ -8,6 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.config.cache import CacheDType
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionBackend, AttentionType
@@ -15,7 +16,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, get_kv_quant_mode
 
 from vllm_attn_plugin.bench import batch, timing
-from vllm_attn_plugin.bench.check import Answer
+from vllm_attn_plugin.bench.check import Answer, alibi_slopes, sinks
 from vllm_attn_plugin.bench.errors import UnsupportedCaseError
 from vllm_attn_plugin.bench.gpu import Gpu
 from vllm_attn_plugin.bench.workload import Workload
@@ -28,6 +29,8 @@ ATTENTION_TYPES = {
 LAYER_NAME = "layers.0"
 DEFAULT_PAGE_SIZE = 16
 LONGEST_DECODE_QUERY = 8
+OUTPUT_SCALE = 2.0**-5
+TOKEN_CACHES: dict[str, CacheDType] = {"int8": "int8_per_token_head", "fp8": "fp8_per_token_head"}
 
 
 class LayerTensors(NamedTuple):
@@ -42,8 +45,11 @@ def build_layer(
     backend: type[AttentionBackend], case: Workload, gpu: Gpu, config: VllmConfig
 ) -> Attention:
     """Point the cache settings at this backend and case, and build a layer if it accepts them."""
-    cache = config.cache_config
+    cache, features = config.cache_config, case.features
     cache_dtype: CacheDType = "fp8" if case.fp8 else "auto"
+    if features.token_scales:
+        cache_dtype = TOKEN_CACHES[features.token_scales]
+    window = None if features.kept_prefix else case.window  # R-SWA's is in the model's config.
     cache.cache_dtype = cache_dtype
     cache.block_size = backend.get_preferred_block_size(DEFAULT_PAGE_SIZE)
     cache.kv_cache_layout = (backend.supported_kv_cache_layouts() or [KVCacheLayout.LBNHC])[0].name
@@ -55,29 +61,42 @@ def build_layer(
         kv_cache_dtype=cache_dtype,
         block_size=cache.block_size,
         use_mla=False,
-        has_sink=False,
+        has_sink=features.sinks,
         use_sparse=False,
-        use_mm_prefix=False,
+        use_mm_prefix=bool(features.spans),
         use_per_head_quant_scales=False,
         device_capability=capability,
         attn_type=ATTENTION_TYPES[case.kind],
-        has_sliding_window=case.window is not None,
+        has_sliding_window=window is not None,
+        use_non_causal=features.mixed_causal,
+        use_batch_invariant=features.invariant,
+        use_rswa=bool(features.kept_prefix),
     )
     if objections:
         raise UnsupportedCaseError("; ".join(objections))
     config.compilation_config.static_forward_context.clear()
+    extra: dict[str, Any] = {}
+    if features.sinks:
+        extra["sinks"] = sinks(case).to(gpu.device, gpu.dtype)
+    slopes = alibi_slopes(case).tolist() if features.alibi else None
     with gpu.device, set_default_torch_dtype(gpu.dtype):
-        return Attention(
+        layer = Attention(
             case.heads.query,
             case.heads.size,
             case.scale,
             case.heads.kv,
             cache_config=cache,
             prefix=LAYER_NAME,
-            per_layer_sliding_window=case.window,
+            alibi_slopes=slopes,
+            logits_soft_cap=features.softcap,
+            per_layer_sliding_window=window,
             attn_type=ATTENTION_TYPES[case.kind],
             attn_backend=backend,
+            **extra,
         )
+    if features.fp8_output and not layer.impl.fused_output_quant_supported(kFp8StaticTensorSym):
+        raise UnsupportedCaseError("fp8 output not supported")
+    return layer
 
 
 class VllmTrial:
@@ -103,11 +122,14 @@ class VllmTrial:
         pages = 0 if case.kind == "encoder" else 1 + sum(batch.page_counts(case, page_size))
         # Every cache starts as a copy of this, which no backend gets the chance to alter.
         self.history = self.random(pages, page_size, case.heads.kv, 2 * case.heads.size)
-        self.tensors = [self.layer_tensors() for _ in range(layer_count)]
-
         self.builder = self.backend.get_builder_cls()(
             self.spec, [LAYER_NAME], config, self.common.seq_lens.device
         )
+        self.tensors = [self.layer_tensors() for _ in range(layer_count)]
+        self.output_scale = None
+        if case.features.fp8_output:
+            self.output_scale = torch.tensor([OUTPUT_SCALE], device=gpu.device)
+
         layers = [partial(self.run_layer, tensors) for tensors in self.tensors]
         if case.kind != "encoder" and max(case.q_lens) <= LONGEST_DECODE_QUERY:
             with batch.blanked(case, self.common) as blank:
@@ -122,6 +144,13 @@ class VllmTrial:
     def random(self, *shape: int) -> torch.Tensor:
         """Normal values that the cache can hold exactly, so that storing them adds no error."""
         values = torch.randn(shape, dtype=self.gpu.dtype, device=self.gpu.device)
+        if kind := self.case.features.token_scales:
+            # Each row peaks at the largest code, times a power of two.
+            rows, fp8 = values.view(-1, self.case.heads.size), current_platform.fp8_dtype()
+            largest = 127 if kind == "int8" else torch.finfo(fp8).max
+            codes = rows.float() / rows.abs().amax(-1, keepdim=True) * largest
+            codes = codes.round() if kind == "int8" else codes.to(fp8).float()
+            rows.copy_(codes * 2.0 ** round(math.log2(3 / largest)))
         return values.copy_(values.to(current_platform.fp8_dtype())) if self.case.fp8 else values
 
     def layer_tensors(self) -> LayerTensors:
@@ -129,6 +158,8 @@ class VllmTrial:
         fused = self.random(self.common.num_actual_tokens, heads.query + 2 * heads.kv, heads.size)
         query, key, value = fused.split([heads.query, heads.kv, heads.kv], dim=1)
         output = fused.new_empty(query.shape)
+        if self.case.features.fp8_output:
+            output = output.to(current_platform.fp8_dtype())
         if self.case.fp8 and self.impl.supports_quant_query_input:
             query = query.to(current_platform.fp8_dtype())
         cache = fused.new_empty(0) if self.case.kind == "encoder" else self.filled_cache()
@@ -158,7 +189,7 @@ class VllmTrial:
         if self.case.kind == "decoder" and not self.backend.forward_includes_kv_cache_update:
             impl.do_kv_cache_update(layer, key, value, cache, self.common.slot_mapping)
         new_tokens = (None, None) if self.case.kind == "cross" else (key, value)
-        impl.forward(layer, query, *new_tokens, cache, self.metadata, output)
+        impl.forward(layer, query, *new_tokens, cache, self.metadata, output, self.output_scale)
 
     def keys_and_values(self, request: int) -> tuple[torch.Tensor, torch.Tensor]:
         last, rows = self.tensors[-1], self.case.query_rows(request)
@@ -178,4 +209,7 @@ class VllmTrial:
         last.value.neg_()
         last.output.fill_(math.nan)
         self.replay()
-        return Answer(last.query, last.output, self.keys_and_values)
+        output = last.output
+        if self.case.features.fp8_output:
+            output = output.to(self.gpu.dtype) * OUTPUT_SCALE
+        return Answer(last.query, output, self.keys_and_values)

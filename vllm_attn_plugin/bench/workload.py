@@ -22,6 +22,23 @@ class Heads(NamedTuple):
         return f"{self.query}:{self.kv}x{self.size}"
 
 
+class Features(NamedTuple):
+    """What not every backend has."""
+
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
+    spans: Sequence[tuple[int, int]] = ()  # Every request's images: first position, and end.
+    kept_prefix: int = 0  # Keys that stay in view behind the window (R-SWA).
+    mixed_causal: bool = False  # Every second request sees both ways.
+    token_scales: Literal["int8", "fp8"] | None = None
+    fp8_output: bool = False
+    invariant: bool = False
+
+
+NO_FEATURES = Features()
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -34,10 +51,10 @@ class Workload:
     max_model_len: int = MAX_MODEL_LEN
     # Runs of neighbouring requests whose first tokens are the same pages: (requests, tokens).
     shared: Sequence[tuple[int, int]] = ()
+    features: Features = NO_FEATURES
 
-    @property
-    def causal(self) -> bool:
-        return self.kind == "decoder"
+    def causal(self, request: int) -> bool:
+        return self.kind == "decoder" and not (self.features.mixed_causal and request % 2)
 
     @property
     def scale(self) -> float:
@@ -45,11 +62,14 @@ class Workload:
 
     @property
     def kv_bytes_per_token(self) -> int:
+        if self.features.token_scales:
+            return 2 * self.heads.kv * (self.heads.size + 4)
         return 2 * self.heads.kv * self.heads.size * (1 if self.fp8 else 2)
 
     @property
     def query_and_output_bytes(self) -> int:
-        return 4 * sum(self.q_lens) * self.heads.query * self.heads.size
+        bytes_each = 3 if self.features.fp8_output else 4
+        return bytes_each * sum(self.q_lens) * self.heads.query * self.heads.size
 
     def query_rows(self, request: int) -> slice:
         """Where a request's tokens lie in the packed batch."""
