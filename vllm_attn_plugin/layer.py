@@ -85,7 +85,8 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
         self.owns_cache = kv_sharing_target_layer_name is None
         # Cross attention is given the encoder's keys, and a layer that shares a cache stale ones.
         self.stores_its_queries = self.component == "decoder" and self.owns_cache
-        self.profiled = False
+        # Layers with a cache learn from its profiling run that they are in an engine.
+        self.warms_up = self.component == "encoder"
         self.warm_outputs: set[torch.dtype] = set()
 
         self.alibi_slopes = None
@@ -191,7 +192,7 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
             )
         scoring, kind = self.scoring, self.kind
         if attn_metadata is None:  # vLLM is profiling memory.
-            self.profiled = True
+            self.warms_up = True
             return output.zero_()
 
         cache = None
@@ -204,7 +205,7 @@ class UnifiedAttentionImpl(AttentionImpl[UnifiedMetadata]):
         extras = NO_EXTRAS if output_scale is None else Extras(out_scale=output_scale)
         arguments = (attn_metadata.plans[kind], query, key, value, output, scoring, cache, extras)
         # An engine's first warm-up step, before any graph.
-        if self.profiled and output.dtype not in self.warm_outputs:
+        if self.warms_up and output.dtype not in self.warm_outputs:
             self.warm_outputs.add(output.dtype)
             kind.provider.warm_up(*arguments)
         kind.provider.attend(*arguments)

@@ -14,6 +14,7 @@ from vllm.v1.attention.backends.utils import create_fast_prefill_custom_backend
 from attention_case import FEATURES, Case, integers
 from backend.vllm_layer import builder_for, common_for, forward, inputs_for, layer_for, step
 from unified_attn import reference
+from unified_attn.providers import triton as kernels
 
 MIXED = ((1, 530), (4, 90), (40, 70))
 
@@ -32,6 +33,19 @@ def test_an_encoder_sees_both_ways_and_honours_every_argument(config):
     case = Case(((5, 5), (70, 70)), "encoder", window=30, softcap=2.0, alibi="linear", sinks=True)
     inputs = inputs_for(case)
     inputs.check(step(layer_for(inputs, config), inputs, config))
+
+
+@pytest.mark.parametrize("kind", ["decoder", "cross", "encoder"])
+def test_an_engines_first_step_warms_the_kernels_up_once(config, monkeypatch, kind):
+    calls = []
+    monkeypatch.setattr(kernels, "warm_up", lambda *arguments: calls.append(arguments))
+    inputs = inputs_for(Case(((3, 3),), kind))
+    layer = layer_for(inputs, config)
+    if kind != "encoder":  # Only layers that need a cache are profiled without metadata.
+        forward(layer, inputs, None)
+    for _ in range(2):
+        step(layer, inputs, config)
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize(

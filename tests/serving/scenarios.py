@@ -70,15 +70,24 @@ def comparable_steps(answer, expected):
     return next((step + 1 for step, (a, b) in pairs if a != b), len(expected.figures))
 
 
+def differences(answer, expected):
+    """For each step, the root mean square over the vocabulary."""
+    assert answer.prompt == expected.prompt
+    steps = comparable_steps(answer, expected)
+    return np.sqrt(np.square(answer.figures[:steps] - expected.figures[:steps]).mean(axis=1))
+
+
 def largest_difference(answers, expected_answers):
-    """The root mean square over the vocabulary, at the worst step of the worst request."""
-    differences = []
-    for answer, expected in zip(answers, expected_answers, strict=True):
-        assert answer.prompt == expected.prompt
-        steps = comparable_steps(answer, expected)
-        errors = answer.figures[:steps] - expected.figures[:steps]
-        differences.append(np.sqrt(np.square(errors).mean(axis=1)).max())
-    return np.max(differences)  # NaN if any is.
+    pairs = zip(answers, expected_answers, strict=True)
+    return float(np.max([differences(*pair).max() for pair in pairs]))  # NaN if any is.
+
+
+def describe_misses(answers, expected_answers, tolerance):
+    return [
+        f"request {index}, of {len(answer.prompt)} tokens: {found[:8].round(2)}"
+        for index, (answer, expected) in enumerate(zip(answers, expected_answers, strict=True))
+        if not (found := differences(answer, expected)).max() < tolerance
+    ]
 
 
 def accepted_share(outcome):

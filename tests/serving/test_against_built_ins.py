@@ -12,7 +12,13 @@ from functools import cache
 import numpy as np
 import pytest
 
-from serving.scenarios import Scenario, accepted_share, comparable_steps, largest_difference
+from serving.scenarios import (
+    Scenario,
+    accepted_share,
+    comparable_steps,
+    describe_misses,
+    largest_difference,
+)
 from serving.small_engine import NEW_TOKENS
 from serving.small_models import MODELS
 
@@ -167,7 +173,7 @@ def test_answers_match_and_damaged_attention_does_not(engines, name):
     damaged = {part: largest_difference(found, last_wave) for part, found in ours.damaged.items()}
     print(f"{name}: differs by {difference:.4f}; damaged, by {damaged}")
     tolerance = TOLERANCES[dtype_of(SCENARIOS[name][0])]
-    assert difference < tolerance
+    assert difference < tolerance, describe_misses(ours.answers, theirs.answers, tolerance)
     assert min(damaged.values()) > 2 * tolerance
 
     steps = sum(map(comparable_steps, ours.answers, theirs.answers))
