@@ -19,6 +19,8 @@ def spans_in_step(common: CommonAttentionMetadata) -> Iterator[tuple[slice, tupl
     for request, ranges in ranges_by_request.items():
         kv_len = kv_lens[request]
         row_of_position_0 = starts[request + 1] - kv_len
+        if not ranges or row_of_position_0 + max(ranges)[1] < starts[request]:
+            continue  # As for every decode.
         for first, last in ranges:
             end = min(last + 1, kv_len)
             rows = slice(max(row_of_position_0 + first, starts[request]), row_of_position_0 + end)

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import soundfile
 
-from transcribe import BUNDLED_CLIP
-
 SAMPLE_RATE = 16_000
 
 SPOKEN_SENTENCES = [
@@ -15,7 +13,7 @@ SPOKEN_SENTENCES = [
     "Please bring two cups of coffee to the garden.",
     "Every child in the village knows the way to the river.",
 ]
-SPEECH, _ = soundfile.read(BUNDLED_CLIP)
+SPEECH, _ = soundfile.read(Path(__file__).parents[2] / "examples" / "speech.flac")
 SENTENCES = SPEECH.reshape(len(SPOKEN_SENTENCES), -1)
 SPANISH, _ = soundfile.read(Path(__file__).with_name("spanish.flac"))
 

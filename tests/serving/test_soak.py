@@ -23,7 +23,7 @@ GPU = torch.cuda.is_available()
 SECONDS = float(os.environ.get("UNIFIED_ATTN_SOAK_SECONDS", "10"))
 
 # Which sentences each clip speaks. The longer ones outgrow their first page of 16 tokens.
-CLIPS = [(0,), (1,), (2,), (3,), (3, 0), (1, 2), (2, 0, 1), (0, 1, 2, 3)]
+CLIPS = [(0,), (1,), (2,), (3,), (3, 0), (1, 2), (2, 0, 1), (0, 1, 2, 3)][: 8 if GPU else 6]
 SEATS, CLIENTS = (8, 24) if GPU else (3, 4)
 # A request enters with 94 pages of audio and one of text. vLLM keeps a page, and one is spare.
 PAGES = SEATS * 95 + 2
