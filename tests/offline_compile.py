@@ -9,6 +9,7 @@ from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from attention_case import Case, Inputs
@@ -44,7 +45,9 @@ def compiling_for(chip):
     compiled, run = [], JITFunction.run
 
     def compile_only(self, *args, warmup, **options):
-        compiled.append(run(self, *args, warmup=True, **options))
+        kernel = run(self, *args, warmup=True, **options)
+        if isinstance(kernel, CompiledKernel):  # Not the promise of one.
+            compiled.append(kernel)
 
     resources.setup_for.cache_clear()
     with (

@@ -1,12 +1,14 @@
 """The Gluon kernel, which only a Hopper GPU can run."""
 
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 
-from attention_case import DEVICE, GPU, Case, Inputs
+from attention_case import DEVICE, FEATURES, GPU, Case, Inputs
 from unified_attn.ops.chip import chip_of
+from unified_attn.ops.work_list import Header
 from unified_attn.providers import triton as kernels
 
 pytestmark = pytest.mark.skipif(not (GPU and chip_of(DEVICE).is_hopper), reason="needs sm_90")
@@ -18,10 +20,14 @@ CASES = {
 }
 
 
+def attend_on_hopper(inputs):
+    plan = inputs.plan_with(hopper=True, only_hopper=True, shares=False, fused_store=False)
+    return inputs.attend(plan=plan)
+
+
 def check_on_hopper(case):
     inputs = Inputs(case)
-    plan = inputs.plan_with(hopper=True, only_hopper=True, shares=False, fused_store=False)
-    inputs.check(inputs.attend(plan=plan))
+    inputs.check(attend_on_hopper(inputs))
 
 
 @pytest.mark.parametrize("size", [8, 32, 64, 72, 80, 96, 128, 192, 256])
@@ -59,6 +65,58 @@ def test_features(name, options):
 )
 def test_caches(options):
     check_on_hopper(replace(CASES["decoder"], **options))
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_masks_and_extras(name):
+    check_on_hopper(FEATURES[name])
+
+
+LOGITS = {
+    "rising": lambda keys: keys / 8,
+    "falling": lambda keys: -keys / 8,
+    "steps of 12": lambda keys: keys // 200 * 12.0,
+    "leaps of 80": lambda keys: keys // 400 * 80.0,
+    "leaps past float32": lambda keys: keys // 400 * 128.0,
+    "one key far above all": lambda keys: (keys == 777) * 1024.0,
+    "huge from the start": lambda keys: (keys // 150 * 7 % 5 - 6) * 512.0,
+}
+
+
+@pytest.mark.parametrize("name", LOGITS)
+@pytest.mark.parametrize(("size", "dtype"), [(64, torch.float16), (128, torch.bfloat16)])
+def test_logits_that_leave_the_first_tile_s_peak_behind(size, dtype, name):
+    """Every other head is affected, so that repeats and first attempts mingle in each program."""
+    inputs = Inputs(Case(((1300, 1300),) * 6, "encoder", (16, 16), size, dtype=dtype, lse=True))
+    bias = LOGITS[name](torch.arange(1300, device=DEVICE))[:, None]
+    inputs.query[:, :, 0] = 1 / inputs.scoring.scale
+    for kv in inputs.kv:
+        kv[:, :, 0] = 0
+        kv[:, ::2, 0] = bias
+    inputs.give(torch.cat(inputs.kv))
+    out = attend_on_hopper(inputs)
+    for index in range(6):  # PyTorch in 16 bits errs too much on such logits to set the bound.
+        exact, lse = inputs.expected(index, torch.float64)
+        rows, eps = inputs.rows_of(index), torch.finfo(dtype).eps
+        torch.testing.assert_close(out[rows].double(), exact, rtol=eps, atol=2 * eps)
+        torch.testing.assert_close(inputs.extras.lse[rows].double(), lse, rtol=1e-5, atol=1e-3)
+    assert all(torch.equal(attend_on_hopper(inputs), out) for _ in range(20))
+
+
+def test_long_keys_of_many_heads_are_taken_a_few_heads_at_a_time():
+    inputs = Inputs(Case(((2500, 2500),), "encoder", (48, 48), 128))
+    plan = kernels.plan(inputs.geometry, inputs.batch)
+    assert plan.work.records.tensor[Header._fields.index("hopper_heads")] < 48
+    inputs.check(inputs.attend(plan=plan))
+
+
+def test_nan_stays_in_its_own_sequence():
+    inputs = Inputs(Case(((700, 700),) * 3, "encoder"))
+    clean = attend_on_hopper(inputs)
+    inputs.key[300] = math.nan
+    spoilt = attend_on_hopper(inputs)
+    assert spoilt[:700].isnan().all()
+    assert torch.equal(spoilt[700:], clean[700:])
 
 
 def test_prefills_beside_decodes_give_the_same_bits_every_time():

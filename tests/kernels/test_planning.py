@@ -10,20 +10,37 @@ import triton
 from attention_case import DEVICE, GPU, Case, Inputs, integers, items_of
 from offline_compile import CHIPS
 from unified_attn.ops import resources, running, tiles
+from unified_attn.ops.work_list import Header
 from unified_attn.providers import triton as kernels
 
 
-@pytest.mark.parametrize("size", [64, 128])
-def test_every_build_of_the_h100(size):
-    inputs = Inputs(Case(((1, 1), (2, 75), (1, 700), (4, 33)), size=size))
-    for build in tiles.choose(inputs.geometry, CHIPS["sm_90"]).builds:
+@pytest.mark.parametrize(("kind", "size"), [("decoder", 64), ("decoder", 128), ("encoder", 32)])
+def test_every_build_of_the_h100(kind, size):
+    inputs = Inputs(Case(((1, 1), (2, 75), (1, 700), (4, 33)), kind, size=size))
+    chosen = tiles.choose(inputs.geometry, CHIPS["sm_90"])
+    for build in (*chosen.builds, chosen.brief):
         inputs.check(inputs.attend(plan=inputs.plan_with(build=build, shares=False)))
+
+
+@pytest.mark.parametrize(
+    ("case", "brief"),
+    [
+        (Case(((1, 20), (2, 75), (1, 600))), True),
+        (Case(((1, 20), (2, 9000)) * (100 if GPU else 1)), False),
+        (Case(((8, 600),) * 3, shares=((1, 0, 20), (2, 0, 20))), False),
+    ],
+)
+def test_the_plan_decides_which_of_two_launches_works(case, brief):
+    inputs = Inputs(case)
+    plan = inputs.plan_with(rival=tiles.choose(inputs.geometry, CHIPS["sm_90"]).brief)
+    assert plan.work.records.tensor[Header._fields.index("brief")] == brief
+    inputs.check(inputs.attend(plan=plan))
 
 
 @pytest.mark.parametrize("programs", [1, 3, 1000])
 def test_any_number_of_programs_does_all_the_work_again_and_again(programs, monkeypatch):
     inputs = Inputs(Case(((1, 600), (1, 20), (20, 50))))
-    monkeypatch.setattr(running, "portable_programs", lambda plan: programs)
+    monkeypatch.setattr(running, "portable_programs", lambda plan, build: programs)
     plan = inputs.plan_with()
     first = inputs.attend(plan=plan)
     inputs.check(first)

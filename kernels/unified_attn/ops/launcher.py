@@ -3,12 +3,17 @@
 Encoders and prefills run eagerly, so that time is paid for every layer.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from triton import AsyncCompileMode
 from triton.runtime import driver
+
+COMPILERS = 8  # A geometry has about ten kernels.
 
 
 class Address(int):
@@ -52,20 +57,32 @@ class Launcher:
         # ROCm also specialises on the size of a tensor, and the interpreter compiles nothing.
         self.direct = direct
         self.compiled: dict[Hashable, Any] = {}
+        self.only_compiling = False
+
+    @contextmanager
+    def compiling_side_by_side(self) -> Iterator[None]:
+        """Launches inside run nothing, and compile in threads."""
+        self.only_compiling = True
+        try:
+            with ThreadPoolExecutor(COMPILERS) as pool, AsyncCompileMode(pool):
+                yield
+        finally:
+            self.only_compiling = False
 
     def __call__(
         self, kernel: Any, variant: Hashable, programs: int, *arguments: Any, **options: Any
     ) -> None:
         """`variant` must differ whenever options, constants or `traits` of arguments do."""
+        if self.only_compiling:
+            self._compile(kernel, arguments, options)
+            return
         if not self.direct:
             kernel[(programs,)](*map(self._for_triton, arguments), **options)
             return
         key = (id(kernel), variant)
         compiled = self.compiled.get(key)
         if compiled is None:
-            compiled = kernel.run(
-                *map(self._for_triton, arguments), grid=(programs,), warmup=True, **options
-            )
+            compiled = self._compile(kernel, arguments, options)
             if compiled is None:  # It was only compiled, for another chip.
                 return
             self.compiled[key] = compiled
@@ -73,6 +90,9 @@ class Launcher:
         stream = driver.active.get_current_stream(self.device)
         function, metadata = compiled.function, compiled.packed_metadata
         run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+
+    def _compile(self, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return kernel.run(*map(self._for_triton, arguments), grid=(1,), warmup=True, **options)
 
     def _for_triton(self, argument: Any) -> Any:
         if isinstance(argument, tuple):

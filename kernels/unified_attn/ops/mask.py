@@ -42,6 +42,18 @@ def interval(
 
 
 @triton.jit
+def bits_below(bound: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """A bit for each column that the thread of `offsets` holds: whether it lies below `bound`.
+
+    Tensor cores leave a thread two neighbours out of every eight columns. One instruction then
+    tests seven bits, where comparing takes one, and a register, for each column.
+    """
+    bound = tl.minimum(tl.maximum(bound, 0), offsets.shape[1])
+    count = (bound >> 3) * 2 + tl.minimum(tl.maximum((bound & 7) - (offsets & 6), 0), 2)
+    return ~(-1 << count.to(tl.int64)).to(tl.int32)
+
+
+@triton.jit
 def hide_invisible(
     scores: tl.tensor,
     spans: tl.tensor,
@@ -60,11 +72,24 @@ def hide_invisible(
         behind = start < first_visible(last_query, SPEC)
         on_edge |= behind & (stop > item.kept) if SPEC.keeps_prefix else behind
     if on_edge:
-        # Bounds move to the tile, not keys to the bounds: `offsets` are then constants.
         first, end = interval(spans, item, positions, positions <= last_query, SPEC)
-        seen = offsets[None, :] < (tl.minimum(end, item.key_end) - start)[:, None]
+        seen = bits_below((tl.minimum(end, item.key_end) - start)[:, None], offsets[None, :])
         if SPEC.window:
-            near = offsets[None, :] >= (first - start)[:, None]
-            seen &= near | (offsets < item.kept - start)[None, :] if SPEC.keeps_prefix else near
-        scores = tl.where(seen, scores, float("-inf"))
+            hidden = bits_below((first - start)[:, None], offsets[None, :])
+            if SPEC.keeps_prefix:
+                hidden &= ~bits_below(item.kept - start, offsets[None, :])
+            seen &= ~hidden
+        bit = 1 << ((offsets >> 3) * 2 | offsets & 1)[None, :]
+        if SPEC.ptx:  # LLVM would turn it back into comparisons.
+            scores = tl.inline_asm_elementwise(
+                "{ .reg .pred seen; .reg .b32 bit; and.b32 bit, $2, $3; setp.ne.b32 seen, bit, 0; "
+                "selp.f32 $0, $1, 0fFF800000, seen; }",
+                "=f,f,r,r",
+                [scores, seen, bit],
+                dtype=tl.float32,
+                is_pure=True,
+                pack=1,
+            )
+        else:
+            scores = tl.where(seen & bit != 0, scores, float("-inf"))
     return scores

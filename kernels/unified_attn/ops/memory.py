@@ -46,7 +46,10 @@ class Partials(NamedTuple):
 @triton.jit
 def stepped(indices: tl.tensor, stride: tl.tensor, KNOWN_MULTIPLE: tl.constexpr) -> tl.tensor:
     # Triton sees only multiples of 16 by itself, and would load a head of 72 element by element.
-    return indices.to(tl.int64) * (stride // KNOWN_MULTIPLE * KNOWN_MULTIPLE)
+    stride = stride // KNOWN_MULTIPLE * KNOWN_MULTIPLE
+    if stride.dtype.is_int32():  # An unsigned product of two words is one instruction.
+        stride = stride.to(tl.uint32)
+    return indices.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
 
 
 @triton.jit
@@ -76,22 +79,39 @@ def past_gap(item: Item, keys: tl.tensor, SPEC: Spec) -> tl.tensor:
 
 
 @triton.jit
-def loadable(item: Item, keys: tl.tensor, SPEC: Spec) -> tl.tensor:
-    live = keys < item.key_end
-    if SPEC.invariant and SPEC.window:
-        live &= (keys < item.kept) | (keys >= item.kept + item.gap)
-    return live
+def before_end(item: Item, start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    # A thread's keys are a multiple of 16 apart, which leaves only constants on the left.
+    return (offsets & -16) < item.key_end - start - (offsets & 15)
 
 
 @triton.jit
-def pages_of(kv: Paged, item: Item, keys: tl.tensor, SPEC: Spec) -> tl.tensor:
-    """The page of each of these keys of an item's sequence."""
-    if SPEC.page_size:
+def loadable(item: Item, start: tl.tensor, offsets: tl.tensor, SPEC: Spec) -> tl.tensor:
+    live = before_end(item, start, offsets)
+    if SPEC.invariant and SPEC.window:
+        live &= (offsets + start < item.kept) | (offsets + start >= item.kept + item.gap)
+    return live
+
+
+@triton.constexpr_function
+def holds_whole_pages(keys: int, page_size: int, keeps_prefix: bool) -> bool:
+    """Then all tiles have the same places in their pages, which can leave the loop."""
+    return keys % page_size == 0 and not keeps_prefix
+
+
+@triton.jit
+def pages_of(kv: Paged, item: Item, start: tl.tensor, offsets: tl.tensor, SPEC: Spec) -> tl.tensor:
+    """The page of each of keys `start + offsets`."""
+    PAGE: tl.constexpr = SPEC.page_size
+    if PAGE:
         table = kv.table + item.kv.to(tl.int64) * kv.table_stride
-        columns = past_gap(item, keys, SPEC) // SPEC.page_size
-        return tl.load(table + columns, mask=keys < item.key_end, other=0)
+        if holds_whole_pages(offsets.shape[0], PAGE, SPEC.keeps_prefix):
+            table += past_gap(item, (offsets & PAGE - 1) + start, SPEC) // PAGE
+            table += offsets.to(tl.uint32) // PAGE
+        else:
+            table += past_gap(item, offsets + start, SPEC) // PAGE
+        return tl.load(table, mask=before_end(item, start, offsets), other=0)
     else:
-        return keys * 0
+        return offsets * 0
 
 
 @triton.jit
@@ -106,11 +126,10 @@ def kv_rows(
 ) -> tl.tuple:
     """Pointers to keys `start + offsets`, and to their values."""
     if SPEC.page_size:
-        # Tiles of whole pages all have the same places in them, which can leave the loop.
-        WHOLE: tl.constexpr = offsets.shape[0] % SPEC.page_size == 0 and not SPEC.keeps_prefix
-        places = past_gap(item, (item.key_begin if WHOLE else start) + offsets, SPEC)
-        places %= SPEC.page_size
-        return cache_rows(kv, pages, places, kv_head, SPEC)
+        keys = start + offsets
+        if holds_whole_pages(offsets.shape[0], SPEC.page_size, SPEC.keeps_prefix):
+            keys = item.key_begin + (offsets & SPEC.page_size - 1)
+        return cache_rows(kv, pages, past_gap(item, keys, SPEC) % SPEC.page_size, kv_head, SPEC)
     else:
         tokens = item.kv + start + offsets
         return packed_rows(kv.key, tokens, kv_head), packed_rows(kv.value, tokens, kv_head)

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     lengths: Sequences
     page_size: int  # 0: keys come packed.
     build: Build  # Of the portable kernel.
+    rival: Build | None  # Launched too, to do the work instead if the plan finds it brief.
     hopper: bool
     only_hopper: bool  # No sequence is left for the portable kernel.
     shares: bool  # Prefixes are searched for.
@@ -43,7 +44,9 @@ def plan(geometry: Geometry, batch: Batch, storage: Storage | None = None) -> Pl
             f"A batch of {batch.sequences} sequences and {batch.tokens} tokens does not fit "
             f"storage reserved for {storage.sequences} and {storage.tokens}."
         )
-    planned = choose_kernels(batch, storage)
+    # Under a default device, each look at a tensor would pass through Python, for microseconds.
+    with torch._C.DisableTorchFunction():
+        planned = choose_kernels(batch, storage)
     write_work_list(planned)
     return planned
 
@@ -92,11 +95,7 @@ def choose_kernels(batch: Batch, storage: Storage) -> Plan:
     if geometry.invariant:  # One kernel, with one tile, does everything.
         hopper = only_hopper = tiles.hopper is not None
 
-    needs_tall = shares or batch.max_query_len * group > SHORT_ROWS
-    units_per_sm = batch.sequences * geometry.kv_heads / sms
-    for build in reversed(tiles.builds):
-        if units_per_sm >= build.from_units and (build.tall or not needs_tall):
-            break
+    build, rival = choose_builds(batch, storage, shares, merges)
     fused_store = page_size > 0 and batch.max_query_len <= DECODE_TOKENS
     fused_store = fused_store and not (hopper or geometry.keeps_prefix)
     return Plan(
@@ -106,12 +105,36 @@ def choose_kernels(batch: Batch, storage: Storage) -> Plan:
         lengths,
         page_size,
         build,
+        rival,
         hopper,
         only_hopper,
         shares,
         merges,
         fused_store,
     )
+
+
+def choose_builds(
+    batch: Batch, storage: Storage, shares: bool, merges: bool
+) -> tuple[Build, Build | None]:
+    geometry, tiles = storage.setup.geometry, storage.setup.tiles
+    group, brief = geometry.group, tiles.brief
+    units_per_sm = batch.sequences * geometry.kv_heads / storage.setup.chip.sms
+    decodes = batch.max_query_len * group <= SHORT_ROWS
+    # Reading a prefix twice costs less than a build that could read it once.
+    needs_tall = not decodes or (shares and batch.tokens * group > 2 * SHORT_ROWS)
+    for build in reversed(tiles.builds):
+        if units_per_sm >= build.from_units and (build.tall or not needs_tall):
+            if decodes or not build.only_decodes:
+                break
+    if brief is None or units_per_sm < brief.from_units:
+        return build, None
+    if batch.max_query_len * group <= brief.rows:
+        return (build, brief) if merges else (brief, None)
+    # The mean length is no bound, so it must not choose for a graph, which has no minimum.
+    if brief.tall and batch.min_query_len and batch.tokens <= 1.5 * brief.rows * batch.sequences:
+        return brief, None
+    return build, None
 
 
 def suits_hopper(policy: Policy, group: int, query_len: int, kv_len: int) -> bool:

@@ -107,10 +107,9 @@ def zero_sums(ROWS: tl.constexpr, SPEC: Spec) -> tl.tuple:
 def prefetch_first_keys(kv: Paged, item: Item, kv_head: tl.tensor, SPEC: Spec, TILE: Tile) -> None:
     """Let them travel while the kernel before ends, and while queries and new tokens load."""
     offsets = tl.arange(0, 2 * TILE.keys)
-    keys = item.key_begin + offsets
-    pages = pages_of(kv, item, keys, SPEC)
+    pages = pages_of(kv, item, item.key_begin, offsets, SPEC)
     rows, _ = kv_rows(kv, item, kv_head, pages, item.key_begin, offsets, SPEC)
-    prefetch(rows, keys < item.key_end, SPEC.key_size + SPEC.value_size)
+    prefetch(rows, loadable(item, item.key_begin, offsets, SPEC), SPEC.key_size + SPEC.value_size)
 
 
 @triton.jit
@@ -146,7 +145,7 @@ def attend_item(
         layer.query.base.dtype.element_ty, SPEC.fp8, SPEC.interpreted
     )
     offsets = tl.arange(0, TILE.keys)
-    pages = pages_of(kv, item, item.key_begin + offsets, SPEC)
+    pages = pages_of(kv, item, item.key_begin, offsets, SPEC)
     rows = item.first_row + tl.arange(0, TILE.rows)
     live = rows < item.end_row
     tokens, heads, positions = locate_rows(layer.work.members, item, kv_head, rows, SPEC)
@@ -171,8 +170,8 @@ def attend_item(
         keys = start + offsets
         key_rows, value_rows = kv_rows(kv, item, kv_head, pages, start, offsets, SPEC)
         # Looked up a turn ahead: Triton would spend half of its stages on the table.
-        pages = pages_of(kv, item, keys + TILE.keys, SPEC)
-        k, v = load_tiles(key_rows, value_rows, loadable(item, keys, SPEC), DTYPE, SPEC)
+        pages = pages_of(kv, item, start + TILE.keys, offsets, SPEC)
+        k, v = load_tiles(key_rows, value_rows, loadable(item, start, offsets, SPEC), DTYPE, SPEC)
 
         scores = tl.zeros((TILE.rows, TILE.keys), tl.float32)
         for chunk in tl.static_range(len(k)):
@@ -204,6 +203,7 @@ def zero_padding(out: Output, begin: tl.tensor, end: tl.tensor, SPEC: Spec) -> N
     count = (end - begin) * HEADS
     # Programs with nothing to zero do not wait, and leave their SM to those that have work.
     if (tl.program_id(0) * 16 < count) | (tl.program_id(0) == tl.num_programs(0) - 1):
+        admit_next_kernel(SPEC)
         await_inputs(SPEC)
     for first in range(tl.program_id(0) * 16, count, tl.num_programs(0) * 16):
         rows = first + tl.arange(0, 16)
@@ -211,7 +211,7 @@ def zero_padding(out: Output, begin: tl.tensor, end: tl.tensor, SPEC: Spec) -> N
         store_output(out, begin + rows // HEADS, rows % HEADS, rows < count, zeros, lse, SPEC)
 
 
-@triton.jit(do_not_specialize=["out_tokens", "beside_hopper"])
+@triton.jit(do_not_specialize=["out_tokens", "beside_hopper", "unless_brief"])
 def attention_portable(
     work: WorkList,
     query: Packed,
@@ -222,6 +222,7 @@ def attention_portable(
     new: NewTokens,
     out_tokens: tl.tensor,
     beside_hopper: tl.tensor,
+    unless_brief: tl.tensor,  # Leave the work to another launch if `Header.brief` equals this.
     SPEC: Spec,
     SHORT: Tile,
     TALL: Tile,
@@ -229,7 +230,7 @@ def attention_portable(
     """Items of few rows take the SHORT tile, others the TALL one. Either may be None."""
     layer = Operands(work, query, kv, out, partials, logits)
     header = load_header(work)
-    units = header.portable_items * SPEC.kv_heads
+    units = tl.where(header.brief == unless_brief, 0, header.portable_items * SPEC.kv_heads)
     unit = tl.program_id(0)
     # Hoisting out of this loop costs registers. The interpreter knows no `tl.condition`.
     while unit < units if SPEC.interpreted else tl.condition(unit < units, disable_licm=True):

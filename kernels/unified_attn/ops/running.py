@@ -9,11 +9,11 @@ from unified_attn.ops.launcher import traits
 from unified_attn.ops.memory import PackedKV, Paged
 from unified_attn.ops.merge import attention_merge
 from unified_attn.ops.output import Output
-from unified_attn.ops.planning import Plan, write_work_list
+from unified_attn.ops.planning import Plan
 from unified_attn.ops.portable import attention_portable
-from unified_attn.ops.resources import Setup, ceil_div, reserve, setup_for
+from unified_attn.ops.resources import Setup, ceil_div, setup_for
 from unified_attn.ops.spec import constants
-from unified_attn.ops.tiles import MERGES_PER_SM, MergeTile
+from unified_attn.ops.tiles import MERGES_PER_SM, Build, MergeTile
 from unified_attn.problem import NO_EXTRAS, Cache, Extras, Geometry, Scoring, check_tensors
 
 
@@ -39,7 +39,7 @@ def attend(
     cache: Cache | None = None,
     extras: Extras = NO_EXTRAS,
 ) -> None:
-    setup, batch, build = plan.storage.setup, plan.batch, plan.build
+    setup, batch = plan.storage.setup, plan.batch
     check_tensors(setup.geometry, batch, query, key, value, out, scoring, cache, extras)
     kv: Paged | PackedKV
     new = None
@@ -69,64 +69,31 @@ def attend(
         )
     padded = out.shape[0] > batch.tokens or not batch.min_query_len
     if padded or not plan.only_hopper:  # It also zeroes the padding.
-        setup.launch(
-            attention_portable,
-            (variant, build),
-            portable_programs(plan),
-            *operands,
-            new,
-            out.shape[0],
-            int(plan.hopper),
-            spec,
-            constants(build.short),
-            constants(build.tall),
-            **build.options(setup.chip),
-            **setup.options,
-        )
+        builds = ((plan.rival, 0), (plan.build, 1)) if plan.rival else ((plan.build, -1),)
+        for build, unless_brief in builds:
+            setup.launch(
+                attention_portable,
+                (variant, build),
+                portable_programs(plan, build),
+                *operands,
+                new,
+                out.shape[0],
+                int(plan.hopper),
+                unless_brief,
+                spec,
+                constants(build.short),
+                constants(build.tall),
+                **build.options(setup.chip),
+                **setup.options,
+            )
     if plan.merges:
-        _merge(plan, results, merge_tile(plan))
+        merge(plan, results, merge_tile(plan))
 
 
-def warm_up(
-    plan: Plan,
-    query: torch.Tensor,
-    key: torch.Tensor | None,
-    value: torch.Tensor | None,
-    out: torch.Tensor,
-    scoring: Scoring,
-    cache: Cache | None = None,
-    extras: Extras = NO_EXTRAS,
-) -> None:
-    """Run every kernel of this geometry over an empty batch. It leaves zeros in `out`."""
-    setup = plan.storage.setup
-    storage = reserve(setup.geometry, query.device, 0, 0)
-    empty = plan._replace(
-        batch=plan.batch._replace(sequences=0, tokens=0),
-        storage=storage,
-        work=storage.work._replace(spans=plan.work.spans),
-        hopper=setup.tiles.hopper is not None,
-        only_hopper=False,
-        shares=plan.storage.prefixes is not None,
-        merges=False,
-        fused_store=True,
-    )
-    write_work_list(empty)
-    for build in setup.tiles.builds:
-        attend(empty._replace(build=build), query, key, value, out, scoring, cache, extras)
-    if cache is not None and cache.slots is not None:
-        # Cross attention has no keys on most steps; other rows of the same size will do.
-        rows = (query, query.new_empty(out.shape)) if key is None or value is None else (key, value)
-        nowhere = torch.full((1,), -1, device=query.device)
-        store(setup.geometry, *rows, cache._replace(slots=nowhere))
-    if cache is not None and not setup.geometry.invariant:
-        for tile in setup.tiles.merges:
-            _merge(empty, arguments.output(setup.chip, out, extras), tile)
-
-
-def portable_programs(plan: Plan) -> int:
+def portable_programs(plan: Plan, build: Build) -> int:
     """Any number gives the same result, since programs draw items until none are left."""
-    batch, geometry, rows = plan.batch, plan.storage.setup.geometry, plan.build.rows
-    resident = plan.build.per_sm * plan.storage.setup.chip.sms
+    batch, geometry, rows = plan.batch, plan.storage.setup.geometry, build.rows
+    resident = build.per_sm * plan.storage.setup.chip.sms
     longest = ceil_div(batch.max_query_len * geometry.group, rows)
     items = min(batch.sequences * longest, batch.sequences + batch.tokens * geometry.group // rows)
     if plan.hopper:
@@ -161,7 +128,7 @@ def _store(setup: Setup, new: NewTokens, cache: Paged, tokens: int, page_size: i
         )
 
 
-def _merge(plan: Plan, results: Output, tile: MergeTile) -> None:
+def merge(plan: Plan, results: Output, tile: MergeTile) -> None:
     setup, geometry = plan.storage.setup, plan.storage.setup.geometry
     units = ceil_div(geometry.query_heads, tile.heads) * ceil_div(geometry.value_size, tile.width)
     setup.launch(

@@ -14,7 +14,7 @@ from unified_attn.ops.mask import interval
 from unified_attn.ops.prefixes import NEVER, Prefixes
 from unified_attn.ops.segments import BLOCK, Segment, Step, load_segments, tile_segments
 from unified_attn.ops.spec import Spec
-from unified_attn.ops.splitting import count_parts, part_length, survey_work
+from unified_attn.ops.splitting import Survey, Workload, count_parts, part_length, survey_work
 from unified_attn.ops.tiles import Policy
 from unified_attn.ops.work_list import (
     RECORD,
@@ -45,9 +45,10 @@ class Cut(NamedTuple):
 
 
 @triton.jit
-def cut_segments(segment: Segment, step: Step, pieces: tl.tuple, SPEC: Spec, POLICY: Policy) -> Cut:
+def cut_segments(segment: Segment, step: Step, survey: Survey, SPEC: Spec, POLICY: Policy) -> Cut:
     hopper, height, tiles, keys = tile_segments(segment, step, SPEC, POLICY)
-    parts = count_parts(segment.shared, keys, tl.where(hopper, pieces[1], pieces[0]), POLICY)
+    piece = tl.where(hopper, survey.hopper_piece, survey.portable_piece)
+    parts = count_parts(segment.shared, keys, piece, POLICY)
     length = part_length(keys, parts)
     parts = tl.maximum(tl.cdiv(keys, length), 1)
     merged = (parts > 1) | (segment.shared != 0) | (segment.level > 0)
@@ -60,6 +61,15 @@ def cut_segments(segment: Segment, step: Step, pieces: tl.tuple, SPEC: Spec, POL
         tl.where(merged, segment.tokens * parts, 0),
         tl.where(merged & (segment.shared == 0), segment.tokens, 0),
     )
+
+
+@triton.jit
+def heads_at_a_time(load: Workload, items: tl.tensor, SPEC: Spec, POLICY: Policy) -> tl.tensor:
+    """Few enough that their keys stay in L2, but with units for several waves of programs."""
+    heads, keys = items * 0 + SPEC.kv_heads, load.tile_keys / tl.maximum(items, 1)
+    while (heads % 2 == 0) & (heads * keys > POLICY.l2_keys) & (heads * items >= 6 * load.programs):
+        heads //= 2
+    return heads
 
 
 @triton.jit
@@ -206,7 +216,10 @@ def attention_schedule(
             hopper_items=tl.sum(hopper_items),
             split_tokens=tl.sum(split_tokens),
             tokens=tl.load(batch.query_starts + sequences),
-            hopper_programs=survey[2],
+            hopper_programs=survey.hopper.programs,
+            hopper_heads=heads_at_a_time(survey.hopper, tl.sum(hopper_items), SPEC, POLICY),
+            brief=(groups == 0)
+            & (survey.portable.tile_keys / POLICY.brief_keys < tl.sum(portable_items)),
             portable_tickets=0,
             hopper_tickets=0,
         )

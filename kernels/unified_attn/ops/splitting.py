@@ -23,6 +23,13 @@ class Workload(NamedTuple):
     programs: Any
 
 
+class Survey(NamedTuple):
+    portable_piece: Any
+    hopper_piece: Any
+    portable: Workload
+    hopper: Workload
+
+
 @triton.jit
 def part_length(keys: tl.tensor, parts: tl.tensor) -> tl.tensor:
     """Parts begin on multiples of 64 keys, so that only the last has a ragged tile."""
@@ -38,14 +45,17 @@ def count_parts(shared: tl.tensor, keys: tl.tensor, piece: tl.tensor, POLICY: Po
 
 @triton.jit
 def candidate_pieces(
-    share: tl.tensor, token_keys: tl.tensor, step: Step, SPLIT: Split
+    share: tl.tensor, load: Workload, step: Step, SPEC: Spec, SPLIT: Split
 ) -> tl.tensor:
     """A few lengths to aim for, if each program's even share is that many keys."""
     # Short work is spread over one wave of programs, long work over several to even it out.
-    length = tl.minimum(share, tl.maximum(share / SPLIT.waves, SPLIT.long_keys))
+    # Each piece leaves a partial result, so that "long" takes more keys when there are more rows.
+    rows = load.token_keys / load.tile_keys * SPEC.group
+    long = SPLIT.long_keys * tl.clamp(rows / SPLIT.few_rows, 1.0, 2.0)
+    length = tl.minimum(share, tl.maximum(share / SPLIT.waves, long))
     lengths = tl.maximum(length * (0.8 + 0.1 * tl.arange(0, CANDIDATES)), SPLIT.min_keys)
     # Rounding up makes at most twice as many parts as dividing does.
-    lengths = tl.maximum(lengths, 2 * token_keys / step.slot_budget)
+    lengths = tl.maximum(lengths, 2 * load.token_keys / step.slot_budget)
     return tl.ceil(tl.minimum(lengths, WHOLE) / 64) * 64
 
 
@@ -65,7 +75,7 @@ def choose_piece(
     best = work * 0 + WHOLE
     if (step.slot_budget > 0) & (work > 0):
         lanes = load.programs / SPEC.kv_heads  # How many items run at once.
-        pieces = candidate_pieces(work / lanes, load.token_keys, step, SPLIT)
+        pieces = candidate_pieces(work / lanes, load, step, SPEC, SPLIT)
         items, long_items, long_work = pieces * 0, pieces * 0, pieces * 0
         for block in range(0, step.sequences + step.groups, BLOCK):
             segment = load_segments(batch, found, step, block + tl.arange(0, BLOCK), SPEC)
@@ -91,8 +101,7 @@ def choose_piece(
 @triton.jit
 def survey_work(
     batch: Sequences, found: Prefixes, step: Step, SPEC: Spec, POLICY: Policy
-) -> tl.tuple:
-    """Piece lengths for the portable and the Hopper kernel, and the latter's share of SMs."""
+) -> Survey:
     zero = tl.zeros((BLOCK,), tl.float32)
     portable, portable_slots, hopper, hopper_slots = zero, zero, zero, zero
     for block in range(0, step.sequences + step.groups, BLOCK):
@@ -113,8 +122,9 @@ def survey_work(
     sms = sms.to(tl.int32)
     for_portable = Workload(portable_work, tl.sum(portable_slots), step.portable_programs)
     for_hopper = Workload(hopper_work, tl.sum(hopper_slots), sms)
-    return (
+    return Survey(
         choose_piece(batch, found, step, for_portable, False, SPEC, POLICY, POLICY.portable),
         choose_piece(batch, found, step, for_hopper, True, SPEC, POLICY, POLICY.hopper),
-        sms,
+        for_portable,
+        for_hopper,
     )

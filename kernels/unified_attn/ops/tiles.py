@@ -6,6 +6,8 @@ in between take a neighbour's. Other chips get the largest tiles that their shar
 
 from typing import NamedTuple
 
+import torch
+
 from unified_attn.ops.chip import Chip
 from unified_attn.problem import Geometry
 
@@ -27,6 +29,7 @@ class Build(NamedTuple):
     warps: int
     per_sm: int  # Programs to keep on each SM.
     from_units: int = 0  # It suits batches of at least this many sequences x KV heads per SM.
+    only_decodes: bool = False
 
     @property
     def rows(self) -> int:
@@ -46,6 +49,8 @@ class HopperTile(NamedTuple):
     stages: int
     query_stages: int
     registers: int  # For each thread of a multiplier. The loader gets the rest.
+    turns: bool = False  # Multipliers start their products in turn.
+    fp8_scores: bool = False  # Queries are rounded to e4m3, and meet the keys as they are stored.
 
 
 class Split(NamedTuple):
@@ -55,6 +60,7 @@ class Split(NamedTuple):
     long_keys: int
     waves: int
     item_keys: int  # Starting and ending an item takes as long as this many keys.
+    few_rows: int  # Items of up to this many leave partial results that cost little.
 
 
 class Policy(NamedTuple):
@@ -63,6 +69,8 @@ class Policy(NamedTuple):
     hopper: Split
     # Shared prefixes keep the tensor cores busy. In longer pieces they leave room for decodes.
     shared_stretch: float
+    brief_keys: int  # Items with fewer keys, on average, suit the one-warp build.
+    l2_keys: int  # Of one head, how many the Hopper kernel may count on finding in L2.
     hopper_rows: int
     hopper_min_rows: int  # Sequences with fewer rows,
     hopper_min_keys: int  # or whose tiles see fewer keys, stay with the portable kernel.
@@ -77,6 +85,8 @@ class MergeTile(NamedTuple):
 
 class Tiles(NamedTuple):
     builds: tuple[Build, ...]  # A batch gets the last that suits it. The first suits any.
+    # For many short items: with one warp each, more of them are under way at once.
+    brief: Build | None
     hopper: HopperTile | None
     merges: tuple[MergeTile, MergeTile, MergeTile]  # For ever more rows in ever fewer parts.
     policy: Policy
@@ -84,8 +94,10 @@ class Tiles(NamedTuple):
 
 def choose(geometry: Geometry, chip: Chip) -> Tiles:
     size = max(geometry.key_size, geometry.value_size)
+    brief = None
     if chip.is_hopper and geometry.dtype.itemsize == 2 and size <= 256:
         builds, hopper = _hopper_builds(geometry, size), _hopper_tile(geometry, size)
+        brief = _brief_build(geometry, size)
     else:
         general, hopper = _fitted_build(geometry, size, chip), None
         builds = (general, general._replace(tall=None))
@@ -97,9 +109,10 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
     merges = (
         MergeTile(1, 64, min(width, 32)),
         MergeTile(1, parts, width),
-        MergeTile(2, max(parts // 4, 2), width),
+        MergeTile(1, min(parts, 8), width),
     )
     rows = hopper.rows if hopper else builds[0].rows
+    row_bytes = geometry.row_size * (geometry.cache_dtype or geometry.dtype).itemsize
     policy = Policy(
         chip.sms,
         portable=Split(
@@ -107,15 +120,18 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
             long_keys=1024,
             waves=2,
             item_keys=192 if geometry.fp8 else 96,
+            few_rows=8,
         ),
-        hopper=Split(min_keys=512, long_keys=4096, waves=4, item_keys=256),
+        hopper=Split(min_keys=512, long_keys=4096, waves=4, item_keys=256, few_rows=rows),
         shared_stretch=1.5,
+        brief_keys=(96 << 10) // row_bytes,
+        l2_keys=(16 << 20) // row_bytes,
         hopper_rows=rows,
         hopper_min_rows=rows // 2 + 1,
         hopper_min_keys=128 if geometry.paged or size > 64 else 640,
         hopper_weight=1.7 * rows / 128,
     )
-    return Tiles(builds, hopper, merges, policy)
+    return Tiles(builds, brief, hopper, merges, policy)
 
 
 def _hopper_builds(geometry: Geometry, size: int) -> tuple[Build, ...]:
@@ -124,15 +140,17 @@ def _hopper_builds(geometry: Geometry, size: int) -> tuple[Build, ...]:
 
     tall, slim = Tile(64, 64, 3), Tile(64, 32, 3)
     if size <= 32 and not geometry.paged:
-        return (Build(None, slim, 4, 5),)
-    if size <= 64 and geometry.fp8:
+        return (Build(None, slim, 4, 8),)
+    if size <= 64 and not (geometry.paged or geometry.window):
+        return (Build(None, slim, 4, 6),)
+    if size <= 64 and geometry.quantized:
         return Build(short(64, 3), tall, 4, 3), Build(short(64, 3), None, 4, 4)
     if size <= 64:
         return (
             Build(short(64, 3), tall, 4, 4),
+            Build(short(64, 3), slim, 4, 5, only_decodes=True),
             Build(short(64, 2), None, 4, 4),
-            Build(short(64, 3), None, 4, 5, from_units=2),
-            Build(short(16, 3), None, 1, 12, from_units=12),
+            Build(short(64, 3), slim, 4, 5, from_units=2, only_decodes=True),
         )
     if size <= 128:
         usual, per_sm = short(64, 4 if geometry.fp8 else 3), 3 if size <= 96 else 2
@@ -144,17 +162,29 @@ def _hopper_builds(geometry: Geometry, size: int) -> tuple[Build, ...]:
     return Build(short(32, 3), Tile(64, 32, 2), 4, 2), Build(short(32, 3), None, 4, 2)
 
 
+def _brief_build(geometry: Geometry, size: int) -> Build | None:
+    if geometry.quantized or geometry.invariant or size > (128 if geometry.paged else 64):
+        return None
+    if geometry.paged:
+        return Build(Tile(SHORT_ROWS, 16, 3), None, 1, 12 if size <= 64 else 8, from_units=12)
+    return Build(None, Tile(32, 16, 3), 1, 16 if size <= 32 else 10, from_units=8)
+
+
 def _hopper_tile(geometry: Geometry, size: int) -> HopperTile | None:
     if size > 128:
-        return None if geometry.quantized else HopperTile(128, 64, 2, 1, 232)
+        return None if geometry.quantized else HopperTile(128, 64, 2, 1, 232, turns=True)
+    if geometry.cache_dtype == torch.float8_e4m3fn and not geometry.token_scales:
+        if geometry.key_size in (64, 128):
+            return HopperTile(128, 128, 2, 2, 208, fp8_scores=True)
     if geometry.quantized:  # The loader holds a tile of keys and one of values in registers.
         return HopperTile(128, 128, 2, 2, 192)
     if size > 96:
-        return HopperTile(128, 128, 2, 2, 216)
-    # Small heads are bound by the softmax, which more warps hide better. A fourth multiplier
-    # leaves the loader too few registers for page tables or a second chunk.
-    if size > 64 or geometry.paged:
+        return HopperTile(128, 128, 2, 2, 216, turns=True)
+    # Small heads are bound by the softmax, which more warps hide better.
+    if size > 64:
         return HopperTile(192, 64, 4, 2, 152)
+    if geometry.window and geometry.window <= 256:  # Less of a narrow tile lies outside it.
+        return HopperTile(256, 32, 8, 2, 112)
     return HopperTile(256, 64, 4, 2, 112)
 
 

@@ -50,6 +50,8 @@ class Header(NamedTuple):
     split_tokens: Any
     tokens: Any  # Rows from here on are padding.
     hopper_programs: Any  # How many SMs the Hopper kernel takes.
+    hopper_heads: Any  # How many KV heads it works on at a time.
+    brief: Any  # Whether the portable kernel's items are short, and none is shared.
     # Counters, which are 0 between launches. `load_header` gives their addresses.
     portable_tickets: Any
     hopper_tickets: Any
@@ -112,8 +114,10 @@ def load_header(work: WorkList) -> Header:
         tl.load(at + 2),
         tl.load(at + 3),
         tl.load(at + 4),
-        at + 5,
-        at + 6,
+        tl.load(at + 5),
+        tl.load(at + 6),
+        at + 7,
+        at + 8,
     )
 
 

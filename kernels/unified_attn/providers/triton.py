@@ -2,7 +2,7 @@
 
 import torch
 
-from unified_attn.ops import planning, resources, running
+from unified_attn.ops import planning, resources, running, warming
 from unified_attn.problem import Geometry, Scoring
 from unified_attn.providers import Graphs
 
@@ -13,7 +13,7 @@ reserve = resources.reserve
 plan = planning.plan
 store = running.store
 attend = running.attend
-warm_up = running.warm_up
+warm_up = warming.warm_up
 
 
 def prepare(geometry: Geometry, scoring: Scoring, device: torch.device) -> None:

@@ -6,7 +6,6 @@ from triton.experimental.gluon import language as gl
 from unified_attn.ops.hopper.loader import load
 from unified_attn.ops.hopper.multiplier import multiply
 from unified_attn.ops.hopper.pipeline import WARPGROUP_ROWS, allocate_pipeline
-from unified_attn.ops.launch_order import admit_next_kernel, await_inputs
 from unified_attn.ops.memory import Packed, Paged, Partials
 from unified_attn.ops.operands import Operands
 from unified_attn.ops.output import Output
@@ -36,8 +35,6 @@ def attention_hopper(
 
     layer = Operands(work, query, kv, out, partials, logits)
     pipeline = allocate_pipeline(query.base.dtype.element_ty, SPEC, TILE)
-    await_inputs(SPEC)
-    admit_next_kernel(SPEC)
 
     # Warps and registers are given for all roles but the first, which gets what is left.
     if MULTIPLIERS == 2:

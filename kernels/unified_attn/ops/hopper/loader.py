@@ -9,24 +9,31 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
-    mbarrier,
 )
 from triton.language import condition
 
 from unified_attn.ops.fp8 import widen_in_place
+from unified_attn.ops.hopper.orders import (
+    NO_ORDER,
+    announce,
+    first_attempt,
+    is_repeat,
+    load_ordered,
+    next_order,
+)
 from unified_attn.ops.hopper.pipeline import (
-    SCALAR,
     WARPGROUP_ROWS,
     Pipeline,
     Ring,
     begin_filling,
+    byte_layout,
     column_offsets,
     copy_layout,
     end_filling,
     key_tiles,
-    load_unit,
     row_offsets,
 )
+from unified_attn.ops.launch_order import admit_next_kernel, await_inputs
 from unified_attn.ops.memory import (
     chunk_count,
     chunk_of_rows,
@@ -92,11 +99,34 @@ def fill(
 
 
 @gluon.jit
-def announce(pipeline: Pipeline, count: gl.tensor, unit: gl.tensor) -> gl.tensor:
-    stage = begin_filling(pipeline.q, count)
-    pipeline.units.index(stage).store(gl.full([1], unit, gl.int32, SCALAR))
-    mbarrier.arrive(pipeline.q.filled.index(stage))
-    return stage
+def fill_tiles(
+    pipeline: Pipeline,
+    count: gl.tensor,
+    key_rows: gl.tensor,
+    value_rows: gl.tensor,
+    live: gl.tensor,
+    SPEC: Spec,
+    TILE: HopperTile,
+) -> None:
+    """What the tensor cores take in 16 bits, but the cache holds in 8, passes through registers."""
+    if TILE.fp8_scores:
+        BYTE_ROWS: gl.constexpr = gl.SliceLayout(1, byte_layout(key_rows.type.layout.parent))
+        v = fetch_tile(value_rows, live, SPEC.value_size)
+        key_rows, live = gl.convert_layout(key_rows, BYTE_ROWS), gl.convert_layout(live, BYTE_ROWS)
+        fill(pipeline.k, count, key_rows, live, SPEC.key_size)
+        fill_widened(pipeline.v, count, v, None)
+    elif SPEC.fp8 or SPEC.token_scales:
+        k = fetch_tile(key_rows, live, SPEC.key_size)
+        v = fetch_tile(value_rows, live, SPEC.value_size)
+        if SPEC.token_scales:
+            places = token_scales_of(key_rows, SPEC)
+            key_scales = gl.load(places[0], mask=live, other=0.0)
+            value_scales = gl.load(places[1], mask=live, other=0.0)
+        fill_widened(pipeline.k, count, k, key_scales if SPEC.token_scales else None)
+        fill_widened(pipeline.v, count, v, value_scales if SPEC.token_scales else None)
+    else:
+        fill(pipeline.k, count, key_rows, live, SPEC.key_size)
+        fill(pipeline.v, count, value_rows, live, SPEC.value_size)
 
 
 @gluon.jit
@@ -108,12 +138,16 @@ def load(pipeline: Pipeline, layer: Operands, SPEC: Spec, TILE: HopperTile) -> N
     MULTIPLIERS: gl.constexpr = TILE.rows // WARPGROUP_ROWS
     header = load_header(work)
     units = header.hopper_items * SPEC.kv_heads
-    unit, items_done, tiles_done = gl.program_id(0), 0, 0
-    while condition(unit < units, disable_licm=True):
-        item, kv_head = load_unit(work, unit, SPEC)
+    fresh = first_attempt(header, gl.program_id(0), SPEC)
+    order = fresh
+    items_done, tiles_done, answers_heard = 0, 0, 0
+    while condition(order != NO_ORDER, disable_licm=True):
+        item, kv_head = load_ordered(work, order, SPEC)
         offsets = row_offsets(TILE.keys, LAYOUT)
-        pages = pages_of(kv, item, item.key_begin + offsets, SPEC)
-        stage = announce(pipeline, items_done, unit)
+        pages = pages_of(kv, item, item.key_begin, offsets, SPEC)
+        await_inputs(SPEC)  # For the multipliers too, which do nothing without an order.
+        admit_next_kernel(SPEC)
+        stage = announce(pipeline, items_done, order)
         for multiplier in range(MULTIPLIERS):
             rows = item.first_row + multiplier * WARPGROUP_ROWS
             query_rows = rows + row_offsets(WARPGROUP_ROWS, LAYOUT)
@@ -126,27 +160,19 @@ def load(pipeline: Pipeline, layer: Operands, SPEC: Spec, TILE: HopperTile) -> N
 
         for tile in range(key_tiles(item, TILE)):
             start = item.key_begin + tile * TILE.keys
-            keys = start + offsets
             key_rows, value_rows = kv_rows(kv, item, kv_head, pages, start, offsets, SPEC)
-            pages = pages_of(kv, item, keys + TILE.keys, SPEC)
-            live_keys = loadable(item, keys, SPEC)
-            if SPEC.fp8 or SPEC.token_scales:  # It passes through registers, to be widened.
-                k = fetch_tile(key_rows, live_keys, SPEC.key_size)
-                v = fetch_tile(value_rows, live_keys, SPEC.value_size)
-                if SPEC.token_scales:
-                    places = token_scales_of(key_rows, SPEC)
-                    key_scales = gl.load(places[0], mask=live_keys, other=0.0)
-                    value_scales = gl.load(places[1], mask=live_keys, other=0.0)
-                fill_widened(pipeline.k, tiles_done, k, key_scales if SPEC.token_scales else None)
-                fill_widened(pipeline.v, tiles_done, v, value_scales if SPEC.token_scales else None)
-            else:
-                fill(pipeline.k, tiles_done, key_rows, live_keys, SPEC.key_size)
-                fill(pipeline.v, tiles_done, value_rows, live_keys, SPEC.value_size)
+            pages = pages_of(kv, item, start + TILE.keys, offsets, SPEC)
+            live_keys = loadable(item, start, offsets, SPEC)
+            fill_tiles(pipeline, tiles_done, key_rows, value_rows, live_keys, SPEC, TILE)
             tiles_done += 1
 
-        unit = draw_unit(header.hopper_tickets, units, header.hopper_programs)
+        if not is_repeat(order):
+            ticket = draw_unit(header.hopper_tickets, units, header.hopper_programs)
+            fresh = first_attempt(header, ticket, SPEC)
+        order, answers_heard = next_order(pipeline, fresh, answers_heard, items_done, TILE)
 
-    announce(pipeline, items_done, -1)
+    await_inputs(SPEC)
+    announce(pipeline, items_done, NO_ORDER)
     end_filling(pipeline.q, items_done)
     async_copy.commit_group()
     async_copy.wait_group(0)

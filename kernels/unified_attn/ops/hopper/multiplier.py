@@ -1,171 +1,143 @@
 """The warps that compute. The softmax of one tile runs while tensor cores weigh the one before."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from triton.language import condition
 
 from unified_attn.ops import softmax
+from unified_attn.ops.hopper.orders import NO_ORDER, answer, is_repeat, load_ordered, receive
 from unified_attn.ops.hopper.pipeline import (
-    SCALAR,
     WARPGROUP_ROWS,
     Pipeline,
     begin_reading,
     column_offsets,
-    end_reading,
     key_tiles,
-    load_unit,
     row_offsets,
 )
-from unified_attn.ops.hopper.results import store_result
-from unified_attn.ops.mask import hide_invisible
-from unified_attn.ops.memory import (
-    chunk_count,
-    chunk_width,
-    kv_scales,
+from unified_attn.ops.hopper.products import (
+    as_operand,
+    await_scores,
+    await_sums,
+    like_rows_of,
+    product_layout,
+    queries_of,
+    scale_sums,
+    start_scores,
+    start_sums,
+    zero_sums,
 )
+from unified_attn.ops.hopper.results import store_result
+from unified_attn.ops.hopper.warps import await_turn, pass_turn
+from unified_attn.ops.hopper.weights import Weights, needs_care, settle, weigh
+from unified_attn.ops.mask import hide_invisible
+from unified_attn.ops.memory import kv_scales
 from unified_attn.ops.operands import Operands
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.tiles import HopperTile
 from unified_attn.ops.work_list import Item, locate_rows
 
 
-@gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+class Rows(NamedTuple):
+    heads: Any
+    positions: Any
+    scale: Any
 
 
 @gluon.jit
-def zero_product(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([WARPGROUP_ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
-
-
-@gluon.jit
-def start_scores(
-    pipeline: Pipeline, query_index: gl.tensor, count: gl.tensor, TILE: HopperTile
-) -> gl.tensor:
-    stage = begin_reading(pipeline.k, count)
-    scores = zero_product(TILE.keys)
-    for chunk in gl.static_range(len(pipeline.k.chunks)):
-        q = pipeline.q.chunks[chunk].index(query_index)
-        k = pipeline.k.chunks[chunk].index(stage).permute((1, 0))
-        scores = warpgroup_mma(q, k, scores, use_acc=chunk > 0, is_async=True)
-    return scores
-
-
-@gluon.jit
-def start_sums(
-    pipeline: Pipeline, stage: gl.tensor, weights: gl.tensor, sums: gl.tuple
+def logits_of(
+    scores: gl.tensor, layer: Operands, item: Item, rows: Rows, tile: gl.tensor, SPEC: Spec
 ) -> gl.tuple:
-    started: gl.tuple = ()
-    for chunk in gl.static_range(len(sums)):
-        operand = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[chunk].type.layout, 2))
-        v = pipeline.v.chunks[chunk].index(stage)
-        started = started + (warpgroup_mma(operand, v, sums[chunk], is_async=True),)
-    return started
+    """The adjusted and masked scores, and the factor that makes them logits."""
+    start = item.key_begin + tile * scores.shape[1]
+    offsets = column_offsets(scores.shape[1], gl.constexpr(scores.type.layout))
+    scores, factor = softmax.adjust(
+        scores, rows.scale, layer.logits, rows.heads, rows.positions, start + offsets
+    )
+    scores = hide_invisible(scores, layer.work.spans, item, rows.positions, start, offsets, SPEC)
+    return scores, factor
 
 
 @gluon.jit
-def await_sums(pipeline: Pipeline, count: gl.tensor, started: gl.tuple) -> gl.tuple:
-    sums: gl.tuple = ()
-    for chunk in gl.static_range(len(started)):
-        sums = sums + (warpgroup_mma_wait(0, deps=[started[chunk]]),)
-    end_reading(pipeline.v, count)
-    return sums
-
-
-@gluon.jit
-def scale_sums(sums: gl.tuple, factors: gl.tensor) -> gl.tuple:
-    scaled: gl.tuple = ()
-    for chunk in gl.static_range(len(sums)):
-        by_row = gl.convert_layout(factors, gl.SliceLayout(1, sums[chunk].type.layout))
-        scaled = scaled + (sums[chunk] * by_row[:, None],)
-    return scaled
-
-
-@gluon.jit
-def weigh(
-    scores: gl.tensor,
-    item: Item,
-    tile: gl.tensor,
-    heads: gl.tensor,
-    positions: gl.tensor,
+def sweep_keys(
+    pipeline: Pipeline,
     layer: Operands,
-    scale: gl.tensor,
-    peak: gl.tensor,
-    total: gl.tensor,
+    item: Item,
+    q: gl.tuple,
+    rows: Rows,
+    careful: gl.tensor,
+    count: gl.tensor,
     SPEC: Spec,
     TILE: HopperTile,
+    INDEX: gl.constexpr,
 ) -> gl.tuple:
-    start = item.key_begin + tile * TILE.keys
-    offsets = column_offsets(TILE.keys, gl.constexpr(scores.type.layout))
-    scores, factor = softmax.adjust(scores, scale, layer.logits, heads, positions, start + offsets)
-    scores = hide_invisible(scores, layer.work.spans, item, positions, start, offsets, SPEC)
-    return softmax.update(scores, factor, peak, total)
+    """Take in all of an item's tiles, from the `count`-th on. The last product is left running."""
+    DTYPE: gl.constexpr = pipeline.v.chunks[0].dtype
+    key_stage = begin_reading(pipeline.k, count)
+    await_turn(TILE, INDEX)
+    first_scores = start_scores(pipeline, q, key_stage, TILE)
+    pass_turn(TILE, INDEX)
+    scores = await_scores(pipeline, count, first_scores, 0)
+    scores, factor = logits_of(scores, layer, item, rows, 0, SPEC)
+    sink_peak, sink = softmax.begin(layer.logits, item, rows.heads)
+    exact, total, peak = weigh(scores, factor, sink_peak, True)
+    if layer.logits.sinks is not None:
+        total += like_rows_of(total, sink * gl.exp2(sink_peak - peak) * (1 / total.shape[1]))
+    careful |= needs_care(peak)
+    weights, sums = as_operand(exact, DTYPE), zero_sums(SPEC.value_size)
+    value_stage = begin_reading(pipeline.v, count)
 
+    for tile in range(1, key_tiles(item, TILE)):
+        key_stage = begin_reading(pipeline.k, count + tile)
+        await_turn(TILE, INDEX)
+        next_scores = start_scores(pipeline, q, key_stage, TILE)
+        started = start_sums(pipeline, value_stage, weights, sums)
+        pass_turn(TILE, INDEX)
+        scores = await_scores(pipeline, count + tile, next_scores, len(sums))
+        scores, factor = logits_of(scores, layer, item, rows, tile, SPEC)
+        new = weigh(scores, factor, peak, careful)
+        # ptxas would hoist the wait for the sums above the softmax. This wait does nothing but
+        # pin the softmax, and ptxas moves nothing across the barrier's loop after it.
+        exact, by_lane = warpgroup_mma_wait(len(sums), deps=[new.tile, new.by_lane])
+        value_stage = begin_reading(pipeline.v, count + tile)
+        sums = await_sums(pipeline, count + tile - 1, started)
+        new = Weights(exact, by_lane, new.peak)
+        exact, peak, total, sums = settle(new, peak, total, sums, careful)
+        weights = as_operand(exact, DTYPE)
 
-@gluon.jit
-def next_unit(pipeline: Pipeline, count: gl.tensor) -> gl.tuple:
-    stage = begin_reading(pipeline.q, count)
-    return gl.max(pipeline.units.index(stage).load(SCALAR), 0), stage
+    started = start_sums(pipeline, value_stage, weights, sums)
+    return started, peak, gl.convert_layout(gl.sum(total, 1), peak.type.layout)
 
 
 @gluon.jit
 def multiply(
     pipeline: Pipeline, layer: Operands, SPEC: Spec, TILE: HopperTile, INDEX: gl.constexpr
 ) -> None:
-    work, logits = layer.work, layer.logits
-    DTYPE: gl.constexpr = pipeline.v.chunks[0].dtype
     MULTIPLIERS: gl.constexpr = TILE.rows // WARPGROUP_ROWS
+    if INDEX == MULTIPLIERS - 1:
+        pass_turn(TILE, INDEX)
     items_done, tiles_done = 0, 0
-    unit, query_stage = next_unit(pipeline, items_done)
-    while condition(unit >= 0, disable_licm=True):
-        item, kv_head = load_unit(work, unit, SPEC)
-        query_index = query_stage * MULTIPLIERS + INDEX
+    order, stage = receive(pipeline, items_done)
+    while condition(order != NO_ORDER, disable_licm=True):
+        item, kv_head = load_ordered(layer.work, order, SPEC)
         first_row = item.first_row + INDEX * WARPGROUP_ROWS
-        rows = first_row + row_offsets(WARPGROUP_ROWS, product_layout(TILE.keys))
-        _, heads, positions = locate_rows(None, item, kv_head, rows, SPEC)
-        peak, total = softmax.begin(logits, item, heads)
+        indices = first_row + row_offsets(WARPGROUP_ROWS, product_layout(TILE.keys))
+        _, heads, positions = locate_rows(None, item, kv_head, indices, SPEC)
         key_scale, value_scale = kv_scales(layer.kv, kv_head, SPEC)
-        scale = gl.full_like(peak, logits.scale * key_scale)
+        scale = gl.full_like(heads, layer.logits.scale * key_scale, dtype=gl.float32)
+        q, scale = queries_of(pipeline, stage * MULTIPLIERS + INDEX, scale, TILE)
 
-        scores = warpgroup_mma_wait(0, deps=[start_scores(pipeline, query_index, tiles_done, TILE)])
-        end_reading(pipeline.k, tiles_done)
-        exact, decay, peak, total = weigh(
-            scores, item, 0, heads, positions, layer, scale, peak, total, SPEC, TILE
+        rows, careful = Rows(heads, positions, scale), is_repeat(order) | SPEC.invariant
+        started, peak, total = sweep_keys(
+            pipeline, layer, item, q, rows, careful, tiles_done, SPEC, TILE, INDEX
         )
-        weights = exact.to(DTYPE)
-        value_stage = begin_reading(pipeline.v, tiles_done)
-        sums: gl.tuple = ()
-        for chunk in gl.static_range(chunk_count(SPEC.value_size)):
-            sums = sums + (zero_product(chunk_width(SPEC.value_size, chunk)),)
-
-        for tile in range(1, key_tiles(item, TILE)):
-            next_scores = start_scores(pipeline, query_index, tiles_done + 1, TILE)
-            started = start_sums(pipeline, value_stage, weights, sums)
-            scores = warpgroup_mma_wait(len(sums), deps=[next_scores])
-            end_reading(pipeline.k, tiles_done + 1)
-            exact, decay, peak, total = weigh(
-                scores, item, tile, heads, positions, layer, scale, peak, total, SPEC, TILE
-            )
-            # ptxas would hoist the wait for the sums above the softmax. This wait does nothing
-            # but pin the softmax, and ptxas moves nothing across the barrier's loop after it.
-            exact, total = warpgroup_mma_wait(len(sums), deps=[exact, total])
-            value_stage = begin_reading(pipeline.v, tiles_done + 1)
-            sums = scale_sums(await_sums(pipeline, tiles_done, started), decay)
-            weights = exact.to(DTYPE)
-            tiles_done += 1
-
-        end_reading(pipeline.q, items_done)
-        sums = await_sums(pipeline, tiles_done, start_sums(pipeline, value_stage, weights, sums))
-        tiles_done += 1
+        answer(pipeline, items_done, order, total, INDEX)
         items_done += 1
+        tiles_done += key_tiles(item, TILE)
 
         norm, lse = softmax.finish(peak, total)
-        store_result(
-            layer, item, kv_head, first_row, scale_sums(sums, norm * value_scale), lse, SPEC
-        )
-        unit, query_stage = next_unit(pipeline, items_done)
+        result = scale_sums(await_sums(pipeline, tiles_done - 1, started), norm * value_scale)
+        store_result(layer, item, kv_head, first_row, result, lse, SPEC)
+        order, stage = receive(pipeline, items_done)

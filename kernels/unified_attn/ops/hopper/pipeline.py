@@ -9,11 +9,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from unified_attn.ops.memory import chunk_count, chunk_width
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.tiles import HopperTile
-from unified_attn.ops.work_list import Item, WorkList, load_header, load_item
+from unified_attn.ops.work_list import Item
 
 WARPGROUP_THREADS = gl.constexpr(128)
 WARPGROUP_ROWS = gl.constexpr(64)
-SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+MOST_ROWS = gl.constexpr(256)
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Ring(NamedTuple):
@@ -26,7 +27,8 @@ class Ring(NamedTuple):
 
 class Pipeline(NamedTuple):
     q: Ring  # Each stage has a tile for each multiplier,
-    units: Any  # and says which unit of work it belongs to.
+    orders: Any  # says which work it belongs to,
+    answers: Any  # and learns how that went.
     k: Ring
     v: Ring
 
@@ -40,8 +42,11 @@ def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_
 
 
 @gluon.constexpr_function
-def tile_layout(width: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=min(128, 2 * width), element_bitwidth=16)
+def tile_layout(width: int, dtype: gl.dtype) -> gl.NVMMASharedLayout:
+    bits = dtype.primitive_bitwidth
+    return gl.NVMMASharedLayout(
+        swizzle_byte_width=min(128, width * bits // 8), element_bitwidth=bits
+    )
 
 
 @gluon.jit
@@ -60,7 +65,7 @@ def allocate_ring(
             gl.allocate_shared_memory(
                 DTYPE,
                 [STAGES * TILES, ROWS, chunk_width(SIZE, chunk)],
-                tile_layout(chunk_width(SIZE, chunk)),
+                tile_layout(chunk_width(SIZE, chunk), DTYPE),
             ),
         )
     return Ring(chunks, allocate_barriers(STAGES, WRITERS), allocate_barriers(STAGES, READERS))
@@ -70,13 +75,15 @@ def allocate_ring(
 def allocate_pipeline(DTYPE: gl.constexpr, SPEC: Spec, TILE: HopperTile) -> Pipeline:
     READERS: gl.constexpr = TILE.rows // WARPGROUP_ROWS
     WRITERS: gl.constexpr = WARPGROUP_THREADS
+    KEYS: gl.constexpr = gl.float8e4nv if TILE.fp8_scores else DTYPE
     VALUES: gl.constexpr = gl.float16 if SPEC.fp8 else DTYPE  # The cheaper type to widen to.
     STAGES: gl.constexpr = TILE.query_stages
     return Pipeline(
-        # The announcement of the unit is one more arrival.
+        # The announcement of the order is one more arrival.
         allocate_ring(DTYPE, STAGES, READERS, WARPGROUP_ROWS, SPEC.key_size, WRITERS + 1, READERS),
-        gl.allocate_shared_memory(gl.int32, [STAGES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        allocate_ring(DTYPE, TILE.stages, 1, TILE.keys, SPEC.key_size, WRITERS, READERS),
+        gl.allocate_shared_memory(gl.int32, [STAGES, 1], PLAIN),
+        gl.allocate_shared_memory(gl.int32, [STAGES, MOST_ROWS], PLAIN),
+        allocate_ring(KEYS, TILE.stages, 1, TILE.keys, SPEC.key_size, WRITERS, READERS),
         allocate_ring(VALUES, TILE.stages, 1, TILE.keys, SPEC.value_size, WRITERS, READERS),
     )
 
@@ -116,13 +123,6 @@ def end_reading(ring: Ring, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def load_unit(work: WorkList, unit: gl.tensor, SPEC: Spec) -> gl.tuple:
-    """The item and KV head of a unit."""
-    index = load_header(work).portable_items + unit // SPEC.kv_heads
-    return load_item(work, index), unit % SPEC.kv_heads
-
-
-@gluon.jit
 def key_tiles(item: Item, TILE: HopperTile) -> gl.tensor:
     """At least one: an item without keys runs a fully masked tile."""
     return gl.maximum(gl.cdiv(item.key_end - item.key_begin, TILE.keys), 1)
@@ -133,6 +133,12 @@ def copy_layout(width: int) -> gl.BlockedLayout:
     """16 bytes a thread, and up to 128 contiguous bytes a row."""
     lanes = min(width // 8, 8)
     return gl.BlockedLayout([1, 8], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.constexpr_function
+def byte_layout(rows: gl.BlockedLayout) -> gl.BlockedLayout:
+    """The same rows, for elements of one byte."""
+    return gl.BlockedLayout([1, 16], rows.threads_per_warp, [4, 1], [1, 0])
 
 
 @gluon.jit

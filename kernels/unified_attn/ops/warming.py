@@ -1,0 +1,58 @@
+"""Compile and load, at start-up, every kernel that any batch of a layer could need."""
+
+import torch
+
+from unified_attn.ops import arguments
+from unified_attn.ops.planning import Plan, write_work_list
+from unified_attn.ops.resources import reserve
+from unified_attn.ops.running import attend, merge, store
+from unified_attn.problem import NO_EXTRAS, Cache, Extras, Scoring
+
+
+def warm_up(
+    plan: Plan,
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    value: torch.Tensor | None,
+    out: torch.Tensor,
+    scoring: Scoring,
+    cache: Cache | None = None,
+    extras: Extras = NO_EXTRAS,
+) -> None:
+    """The kernels run over an empty batch, which leaves zeros in `out`."""
+    setup, empty = plan.storage.setup, emptied(plan)
+
+    def launch_all() -> None:
+        write_work_list(empty)
+        for build in filter(None, (*setup.tiles.builds, setup.tiles.brief)):
+            attend(empty._replace(build=build), query, key, value, out, scoring, cache, extras)
+        if cache is not None and cache.slots is not None:
+            # Cross attention has no keys on most steps; other rows of the same size will do.
+            keys = query if key is None else key
+            values = query.new_empty(out.shape) if value is None else value
+            nowhere = torch.full((1,), -1, device=query.device)
+            store(setup.geometry, keys, values, cache._replace(slots=nowhere))
+        if cache is not None and not setup.geometry.invariant:
+            for tile in setup.tiles.merges:
+                merge(empty, arguments.output(setup.chip, out, extras), tile)
+
+    with setup.launch.compiling_side_by_side():
+        launch_all()
+    launch_all()
+
+
+def emptied(plan: Plan) -> Plan:
+    """A plan for no sequences, in storage of its own, that still launches all it can."""
+    setup = plan.storage.setup
+    storage = reserve(setup.geometry, plan.batch.query_starts.device, 0, 0)
+    return plan._replace(
+        batch=plan.batch._replace(sequences=0, tokens=0),
+        storage=storage,
+        work=storage.work._replace(spans=plan.work.spans),
+        rival=None,
+        hopper=setup.tiles.hopper is not None,
+        only_hopper=False,
+        shares=storage.prefixes is not None,
+        merges=False,
+        fused_store=True,
+    )
