@@ -113,6 +113,7 @@ class Inputs:
             min(self.query_lens),
             None if case.spans is None else self.spans,
             None if case.prefix_lens is None else self.integers(case.prefix_lens),
+            case.kind == "decoder" and self.query_lens == self.kv_lens,
         )
         self.extras = Extras(
             torch.full(self.query.shape[:2], math.nan, device=device) if case.lse else None,
@@ -298,6 +299,7 @@ KINDS = {
     "decode": Case(DECODES),
     "verify": Case(((3, 600), (8, 8), (5, 130), (16, 47))),
     "mixed": Case(MIXED),
+    "whole prompts": Case(PACKED),
     "chunk of a long prompt": Case(((40, 1300),), heads=(4, 1)),
     "non-causal decoder": Case(MIXED, causal=False),
     "cross": Case(((4, 40), (1, 1500), (9, 7), (2, 0)), "cross"),

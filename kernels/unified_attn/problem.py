@@ -125,6 +125,8 @@ class Batch(NamedTuple):
     # its last; 0, 0 outside any. Layers read it, so a CUDA graph needs it at a fixed address.
     spans: torch.Tensor | None = None
     prefix_lens: torch.Tensor | None = None  # int32 [sequences]
+    # True only if no sequence has cached keys. Attention then need not wait for the cache write.
+    whole_prompts: bool = False
 
 
 class Cache(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 
 from attention_case import DEVICE, FEATURES, GPU, Case, Inputs
 from unified_attn.ops.chip import chip_of
+from unified_attn.ops.planning import Store
 from unified_attn.ops.work_list import Header
 from unified_attn.providers import triton as kernels
 
@@ -21,7 +22,7 @@ CASES = {
 
 
 def attend_on_hopper(inputs):
-    plan = inputs.plan_with(hopper=True, only_hopper=True, shares=False, fused_store=False)
+    plan = inputs.plan_with(hopper=True, only_hopper=True, shares=False, store=Store.BEFORE)
     return inputs.attend(plan=plan)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from attention_case import DEVICE, GPU, HALF, Case, Inputs, integers
+from unified_attn.ops.planning import Store
 from unified_attn.problem import Batch, Cache, Geometry, Scoring
 from unified_attn.providers import sdpa
 from unified_attn.providers import triton as kernels
@@ -24,14 +25,21 @@ def test_slot_minus_one_stores_nothing(provider):
     assert torch.equal(guarded, expected)
 
 
-@pytest.mark.parametrize("lengths", [((1, 700), (3, 17), (16, 40)), ((1, 700), (90, 100))])
-def test_a_step_stores_its_own_tokens_and_no_more(lengths):
+@pytest.mark.parametrize(
+    ("store", "lengths"),
+    [
+        (Store.FUSED, ((1, 700), (3, 17), (16, 40))),
+        (Store.BEFORE, ((1, 700), (90, 100))),
+        (Store.BESIDE, ((3, 3), (0, 0), (9000 if GPU else 90,) * 2, (40, 40))),
+    ],
+)
+def test_a_step_stores_its_own_tokens_and_no_more(store, lengths):
     inputs = Inputs(Case(lengths))
     expected = inputs.cache.pages.clone()
     slots = inputs.cache.slots[: inputs.starts[-1]]
     new = torch.cat([inputs.key, inputs.value], -1)
     expected[slots // 16, :, slots % 16] = new[: len(slots)]
-    inputs.attend()
+    inputs.check(inputs.attend(plan=inputs.plan_with(store=store)))
     torch.testing.assert_close(inputs.cache.pages, expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attention_case import Case, Inputs, items_of
+from attention_case import DEVICE, Case, Inputs, items_of
+from unified_attn.ops.prefixes import LISTED_PAGES
+from unified_attn.ops.resources import setup_for
 from unified_attn.providers import triton as kernels
 
 # A system prompt of 16 pages; two prompts of 20 more under it, each with samples; one stranger.
@@ -18,7 +20,8 @@ NESTED = Case(
 
 def run(case):
     inputs = Inputs(case)
-    plan = kernels.plan(inputs.geometry, inputs.batch)
+    # So few rows would not get a tall tile, and would read a prefix once for every 16.
+    plan = inputs.plan_with(build=setup_for(inputs.geometry, DEVICE).tiles.builds[0])
     inputs.check(inputs.attend(plan=plan))
     return sum(item.key_end - item.key_begin for item in items_of(plan))
 
@@ -54,6 +57,17 @@ def test_many_groups_in_any_order():
 
 def test_sharing_beside_a_prefill():
     run(Case(((1, 600), (1, 610), (300, 812)), shares=((1, 0, 32), (2, 0, 32))))
+
+
+def test_pages_that_compete_for_an_entry_are_not_mistaken_for_each_other():
+    inputs = Inputs(Case(((1, 600), (1, 600)), heads=(1, 1), size=8))
+    table, pages = inputs.batch.keys.table, inputs.cache.pages
+    far = int(table[0, 15]) + LISTED_PAGES.value
+    larger = pages.new_empty(far + 1, *pages.shape[1:])
+    larger[: len(pages)], larger[far] = pages, pages[table[1, 15]]
+    table[1, 15] = far
+    inputs.cache = inputs.cache._replace(pages=larger)
+    inputs.check(inputs.attend())
 
 
 def test_an_equal_page_after_different_ones_is_no_prefix():

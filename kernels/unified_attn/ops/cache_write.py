@@ -61,12 +61,20 @@ def store_for_item(
     tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "beside_hopper"])
 def attention_cache_write(
-    new: NewTokens, cache: Paged, count: tl.tensor, SPEC: Spec, ROWS: tl.constexpr
+    new: NewTokens,
+    cache: Paged,
+    count: tl.tensor,
+    beside_hopper: tl.tensor,  # That kernel has awaited the inputs of both.
+    SPEC: Spec,
+    ROWS: tl.constexpr,
 ) -> None:
-    await_inputs(SPEC)
+    if beside_hopper == 0:
+        await_inputs(SPEC)
     admit_next_kernel(SPEC)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     tokens = rows // SPEC.kv_heads
     store_tokens(new, cache, tokens, rows % SPEC.kv_heads, tokens < count, SPEC)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        await_inputs(SPEC)

@@ -27,6 +27,13 @@ class Chip(NamedTuple):
             return int(self.arch) >= 89
         return str(self.arch).startswith(("gfx95", "gfx12"))
 
+    def options(self, warps: int, per_sm: int) -> dict[str, int]:
+        """Launch options with which this many programs fit on an SM."""
+        if self.backend != "cuda":
+            return {"num_warps": warps}
+        # Left alone, ptxas takes so many registers that fewer do.
+        return {"num_warps": warps, "maxnreg": min(2048 // (per_sm * warps) // 8 * 8, 255)}
+
 
 INTERPRETER = Chip("interpreter", 0, sms=8, shared_memory=1 << 20)
 

@@ -131,7 +131,7 @@ def kv_rows(
             keys = item.key_begin + (offsets & SPEC.page_size - 1)
         return cache_rows(kv, pages, past_gap(item, keys, SPEC) % SPEC.page_size, kv_head, SPEC)
     else:
-        tokens = item.kv + start + offsets
+        tokens = (item.first_token if SPEC.own_keys else item.kv) + start + offsets
         return packed_rows(kv.key, tokens, kv_head), packed_rows(kv.value, tokens, kv_head)
 
 

@@ -5,12 +5,12 @@ A CUDA graph freezes the host's half. So a kernel that runs for some `max_query_
 the work list of any batch within them.
 """
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
 
 from unified_attn.ops.launcher import Address, traits
-from unified_attn.ops.prefixes import attention_prefixes
 from unified_attn.ops.resources import Storage, reserve
 from unified_attn.ops.schedule import attention_schedule
 from unified_attn.ops.tiles import SHORT_ROWS, Build, Policy
@@ -19,6 +19,14 @@ from unified_attn.problem import DECODE_TOKENS, Batch, Geometry, Pages, Ranges
 
 # Up to this many keys, one program is done before a second launch could merge.
 UNSPLIT_KEYS = 512
+
+
+class Store(Enum):
+    """When a step's new tokens go into the cache."""
+
+    BEFORE = auto()
+    FUSED = auto()  # The portable kernel writes what it is about to read.
+    BESIDE = auto()  # Attention reads them as they come, and leaves idle SMs to the write.
 
 
 class Plan(NamedTuple):
@@ -33,7 +41,7 @@ class Plan(NamedTuple):
     only_hopper: bool  # No sequence is left for the portable kernel.
     shares: bool  # Prefixes are searched for.
     merges: bool
-    fused_store: bool  # The portable kernel writes the cache itself.
+    store: Store
 
 
 def plan(geometry: Geometry, batch: Batch, storage: Storage | None = None) -> Plan:
@@ -96,8 +104,12 @@ def choose_kernels(batch: Batch, storage: Storage) -> Plan:
         hopper = only_hopper = tiles.hopper is not None
 
     build, rival = choose_builds(batch, storage, shares, merges)
-    fused_store = page_size > 0 and batch.max_query_len <= DECODE_TOKENS
-    fused_store = fused_store and not (hopper or geometry.keeps_prefix)
+    store = Store.BEFORE
+    if hopper:
+        if batch.whole_prompts and can_store_beside(geometry):
+            store, build = Store.BESIDE, tiles.builds[0]
+    elif page_size and batch.max_query_len <= DECODE_TOKENS and not geometry.keeps_prefix:
+        store = Store.FUSED
     return Plan(
         batch,
         storage,
@@ -110,7 +122,7 @@ def choose_kernels(batch: Batch, storage: Storage) -> Plan:
         only_hopper,
         shares,
         merges,
-        fused_store,
+        store,
     )
 
 
@@ -137,6 +149,11 @@ def choose_builds(
     return build, None
 
 
+def can_store_beside(geometry: Geometry) -> bool:
+    """Results must not depend on it, so the cache must hold the very values that come."""
+    return geometry.paged and not (geometry.quantized or geometry.invariant)
+
+
 def suits_hopper(policy: Policy, group: int, query_len: int, kv_len: int) -> bool:
     return (
         query_len > DECODE_TOKENS
@@ -150,19 +167,6 @@ def write_work_list(plan: Plan) -> None:
     causal = plan.batch.causal
     flags = None if isinstance(causal, bool) else causal.dtype
     spec, variant = setup.spec(plan.page_size), (plan.page_size, traits(plan.lengths), flags)
-    if plan.shares:
-        setup.launch(
-            attention_prefixes,
-            variant,
-            1,
-            plan.lengths,
-            storage.prefixes,
-            storage.work.members,
-            sequences,
-            setup.slot_budget,
-            spec,
-            num_warps=8,
-        )
     setup.launch(
         attention_schedule,
         variant,
@@ -174,10 +178,11 @@ def write_work_list(plan: Plan) -> None:
         int(causal is True),
         int(plan.shares),
         int(plan.hopper),
-        int(plan.fused_store),
+        int(plan.store is Store.FUSED),
         0 if plan.only_hopper else plan.build.rows,
         plan.build.per_sm * setup.chip.sms,
         setup.slot_budget * plan.merges,
         spec,
         setup.policy,
+        **setup.chip.options(warps=8, per_sm=2),
     )

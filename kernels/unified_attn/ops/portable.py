@@ -67,6 +67,16 @@ def add_scores(q: tl.tensor, k: tl.tensor, scores: tl.tensor, DTYPE: tl.constexp
 
 
 @triton.jit
+def add_values(
+    weights: tl.tensor, v: tl.tensor, sums: tl.tensor, decay: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    if v.dtype.is_fp32():  # So does one chain over all keys.
+        return tl.fma(sums, decay[:, None], multiply_add(weights, v, None, DTYPE))
+    else:
+        return multiply_add(weights, v, sums * decay[:, None], DTYPE)
+
+
+@triton.jit
 def load_queries(rows: tl.tensor, live: tl.tensor, scale: tl.tensor, SPEC: Spec) -> tl.tuple:
     if SPEC.fp8:
         chunks = fp8.load_query(rows, live, SPEC.key_size)
@@ -158,7 +168,8 @@ def attend_item(
 
     key_scale, value_scale = kv_scales(kv, kv_head, SPEC)
     scale = tl.full((TILE.rows,), logits.scale, tl.float32) * key_scale
-    q, scale = load_queries(packed_rows(layer.query, tokens, heads), live, scale, SPEC)
+    needed = live & (item.key_begin < item.key_end)  # Half of a padded batch may have no keys.
+    q, scale = load_queries(packed_rows(layer.query, tokens, heads), needed, scale, SPEC)
     if new is not None:
         store_for_item(new, kv, item, kv_head, SPEC)
 
@@ -180,9 +191,9 @@ def attend_item(
         scores = hide_invisible(scores, layer.work.spans, item, positions, start, offsets, SPEC)
         weights, decay, peak, total = softmax.update(scores, factor, peak, total)
 
-        decayed, sums = scale_chunks(sums, decay), ()
+        earlier, sums = sums, ()
         for chunk in tl.static_range(len(v)):
-            sums = sums + (multiply_add(weights, v[chunk], decayed[chunk], DTYPE),)
+            sums = sums + (add_values(weights, v[chunk], earlier[chunk], decay, DTYPE),)
 
     norm, lse = softmax.finish(peak, total)
     result = scale_chunks(sums, norm * value_scale)

@@ -24,13 +24,18 @@ from unified_attn.ops.work_list import (
 MIN_SHARED_KEYS = tl.constexpr(256)
 GROUP_RECORD = tl.constexpr(8)
 BLOCK = tl.constexpr(64)
+WIDE_BLOCK = tl.constexpr(512)  # For the stages that compare nothing.
+# Pages that are equal modulo this count compete for an entry, and the loser is not shared.
+LISTED_PAGES = tl.constexpr(2**18)
 NEVER = tl.constexpr(2**30)
+DONE = tl.constexpr(0x5EA2C4ED)  # Unlikely to lie in memory that was never written.
 
 
 class Prefixes(NamedTuple):
     """int32 buffers: what the search found, then its scratch. [sequences] unless stated."""
 
-    group_count: Any  # [1]
+    status: Any  # [3]: the number of groups, DONE, and the programs that have yet to see that.
+    first_listed: Any  # [LISTED_PAGES]: the first sequence that has a page as its probe.
     groups: Any  # [sequences, GROUP_RECORD]: first member, members, leader, begin, end, level
     shared_pages: Any  # How many of its first pages a sequence shares,
     levels: Any  # and in how many groups.
@@ -57,35 +62,47 @@ def probe_pages(
     SPEC: Spec,
 ) -> None:
     """Note the page that ends the shortest prefix worth sharing; -1 if there is none."""
-    for block in range(0, count, BLOCK):
-        own = block + tl.arange(0, BLOCK)
+    for block in range(0, count, WIDE_BLOCK):
+        own = block + tl.arange(0, WIDE_BLOCK)
         live = own < count
         _, tokens, _, filled = load_contexts(batch, own, live, SPEC)
         end = tl.load(found.shared_pages + own, mask=live, other=0) + MIN_PAGES
         wanted = (tokens > 0) & (tokens <= DECODE_TOKENS) & (end <= filled)
         wanted &= tl.load(found.levels + own, mask=live, other=0) == level
-        tl.store(found.probe + own, load_pages(batch, own, end - 1, wanted), mask=live)
+        probe = load_pages(batch, own, end - 1, wanted) % LISTED_PAGES
+        tl.store(found.probe + own, tl.where(wanted, probe, -1), mask=live)
+        tl.store(found.first_listed + probe, NEVER, mask=wanted)
+
+
+@triton.jit
+def name_leaders(found: Prefixes, count: tl.tensor) -> tl.tensor:
+    """A leader is the first sequence with the same probe. Returns how many are not their own."""
+    for block in range(0, count, WIDE_BLOCK):
+        own = block + tl.arange(0, WIDE_BLOCK)
+        probe = tl.load(found.probe + own, mask=own < count, other=-1)
+        tl.atomic_min(found.first_listed + probe, own, mask=probe >= 0, sem="relaxed")
+    tl.debug_barrier()
+    led = 0
+    for block in range(0, count, WIDE_BLOCK):
+        own = block + tl.arange(0, WIDE_BLOCK)
+        probe = tl.load(found.probe + own, mask=own < count, other=-1)
+        leader = tl.load(found.first_listed + probe, mask=probe >= 0, other=NEVER, volatile=True)
+        tl.store(found.leader + own, tl.minimum(leader, own), mask=own < count)
+        led += tl.sum((leader < own).to(tl.int32))
+    return led
 
 
 @triton.jit
 def follow_leaders(
     batch: Sequences, found: Prefixes, count: tl.tensor, MIN_PAGES: tl.constexpr, SPEC: Spec
-) -> tl.tensor:
-    """Compare each sequence with the first that has its probe. Returns how many follow one."""
-    followers = 0
-    for block in range(0, count, BLOCK):
-        own = block + tl.arange(0, BLOCK)
+) -> None:
+    """Note how far each sequence agrees with its leader. If too little, it leads itself."""
+    for block in range(0, count, BLOCK // 2):  # More would take registers from the scheduling.
+        own = block + tl.arange(0, BLOCK // 2)
         live = own < count
-        probe = tl.load(found.probe + own, mask=live, other=-1)
         begin = tl.load(found.shared_pages + own, mask=live, other=0)
-        leader = own
-        for earlier in range(0, tl.minimum(block + BLOCK, count), BLOCK):
-            other = earlier + tl.arange(0, BLOCK)
-            probes = tl.load(found.probe + other, mask=other < count, other=-1)
-            same = (probes[None, :] == probe[:, None]) & (probe >= 0)[:, None]
-            leader = tl.minimum(leader, tl.min(tl.where(same, other[None, :], NEVER), 1))
-
-        follows = leader != own
+        leader = tl.load(found.leader + own, mask=live, other=0)
+        follows = live & (leader != own)
         follows &= tl.load(found.shared_pages + leader, mask=follows, other=0) == begin
         agreed = tl.minimum(
             load_contexts(batch, own, follows, SPEC)[3],
@@ -103,8 +120,6 @@ def follow_leaders(
         follows &= agreed >= begin + MIN_PAGES
         tl.store(found.leader + own, tl.where(follows, leader, own), mask=live)
         tl.store(found.agreed_pages + own, tl.where(follows, agreed, NEVER), mask=live)
-        followers += tl.sum(follows.to(tl.int32))
-    return followers
 
 
 @triton.jit
@@ -167,8 +182,8 @@ def form_groups(
     return groups, listed
 
 
-@triton.jit(do_not_specialize=["count", "room"])
-def attention_prefixes(
+@triton.jit
+def search(
     batch: Sequences,
     found: Prefixes,
     members: tl.tensor,
@@ -176,10 +191,9 @@ def attention_prefixes(
     room: tl.tensor,
     SPEC: Spec,
 ) -> None:
-    """One program does it all, since each stage needs the whole of the one before."""
     MIN_PAGES: tl.constexpr = (MIN_SHARED_KEYS + SPEC.page_size - 1) // SPEC.page_size
-    for block in range(0, count, BLOCK):
-        own = block + tl.arange(0, BLOCK)
+    for block in range(0, count, WIDE_BLOCK):
+        own = block + tl.arange(0, WIDE_BLOCK)
         tl.store(found.shared_pages + own, 0, mask=own < count)
         tl.store(found.levels + own, 0, mask=own < count)
 
@@ -189,12 +203,40 @@ def attention_prefixes(
         tl.debug_barrier()
         probe_pages(batch, found, count, level, MIN_PAGES, SPEC)
         tl.debug_barrier()
-        if follow_leaders(batch, found, count, MIN_PAGES, SPEC) == 0:
+        if name_leaders(found, count) == 0:
             level += SHARED_LEVELS
         else:
+            tl.debug_barrier()
+            follow_leaders(batch, found, count, MIN_PAGES, SPEC)
             tl.debug_barrier()
             groups, listed = form_groups(
                 batch, found, members, count, level, groups, listed, room, SPEC
             )
             level += 1
-    tl.store(found.group_count, groups)
+    tl.store(found.status, groups)
+
+
+@triton.jit
+def find_groups(
+    batch: Sequences,
+    found: Prefixes,
+    members: tl.tensor,
+    count: tl.tensor,
+    room: tl.tensor,
+    SPEC: Spec,
+) -> tl.tensor:
+    """Returns their number. Each stage needs the whole of the one before, so one program searches.
+
+    The others wait, which costs the host less than another launch. Chips start program 0 first.
+    """
+    done, waiting = found.status + 1, found.status + 2
+    if tl.program_id(0) == 0:
+        search(batch, found, members, count, room, SPEC)
+        tl.store(waiting, tl.num_programs(0))
+        tl.debug_barrier()
+        tl.atomic_xchg(done, DONE, sem="release")
+    while tl.atomic_add(done, 0, sem="acquire") != DONE:
+        pass
+    if tl.atomic_add(waiting, -1, sem="relaxed") == 1:
+        tl.store(done, 0)
+    return tl.load(found.status)

@@ -9,7 +9,7 @@ from unified_attn.ops import tiles
 from unified_attn.ops.chip import Chip, chip_of
 from unified_attn.ops.launcher import Aligned, Launcher
 from unified_attn.ops.memory import Partials
-from unified_attn.ops.prefixes import GROUP_RECORD, Prefixes
+from unified_attn.ops.prefixes import GROUP_RECORD, LISTED_PAGES, Prefixes
 from unified_attn.ops.spec import Spec, constants
 from unified_attn.ops.work_list import RECORD, RUNS, WorkList
 from unified_attn.problem import PAGE_MULTIPLE, Geometry
@@ -60,7 +60,7 @@ class Setup:
             pieces = self.chip.sms * (per_sm * policy.portable.waves + policy.hopper.waves)
             self.split_items = 2 * ceil_div(pieces, geometry.kv_heads)
 
-    def _spec(self, page_size: int) -> Spec:
+    def _spec(self, page_size: int, own_keys: bool = False) -> Spec:
         if page_size % PAGE_MULTIPLE:
             raise ValueError(f"A page of {page_size} tokens is not a multiple of {PAGE_MULTIPLE}.")
         spec = Spec(
@@ -73,6 +73,7 @@ class Setup:
             keeps_prefix=self.geometry.keeps_prefix,
             invariant=self.geometry.invariant,
             page_size=page_size,
+            own_keys=own_keys,
             fp8=self.geometry.fp8 and not self.geometry.token_scales,
             token_scales=self.geometry.token_scales,
             ptx=self.chip.backend == "cuda",
@@ -113,6 +114,7 @@ def reserve(geometry: Geometry, device: torch.device, sequences: int, tokens: in
     )
     prefixes = None
     if shareable:
-        vectors = (integers(sequences) for _ in Prefixes._fields[2:])
-        prefixes = Prefixes(integers(1), integers(sequences * GROUP_RECORD.value), *vectors)
+        sizes = (3, LISTED_PAGES.value, sequences * GROUP_RECORD.value)
+        vectors = (integers(sequences) for _ in Prefixes._fields[len(sizes) :])
+        prefixes = Prefixes(*map(integers, sizes), *vectors)
     return Storage(setup, work, prefixes, sequences, tokens)

@@ -1,20 +1,31 @@
 """Run one layer: hand its tensors to the kernels that the plan names."""
 
+from typing import NamedTuple
+
 import torch
 
 from unified_attn.ops import arguments
 from unified_attn.ops.cache_write import NewTokens, attention_cache_write
 from unified_attn.ops.hopper.kernel import attention_hopper
 from unified_attn.ops.launcher import traits
-from unified_attn.ops.memory import PackedKV, Paged
+from unified_attn.ops.memory import Packed, PackedKV, Paged
 from unified_attn.ops.merge import attention_merge
 from unified_attn.ops.output import Output
-from unified_attn.ops.planning import Plan
+from unified_attn.ops.planning import Plan, Store
 from unified_attn.ops.portable import attention_portable
 from unified_attn.ops.resources import Setup, ceil_div, setup_for
-from unified_attn.ops.spec import constants
+from unified_attn.ops.spec import Spec, constants
 from unified_attn.ops.tiles import MERGES_PER_SM, Build, MergeTile
 from unified_attn.problem import NO_EXTRAS, Cache, Extras, Geometry, Scoring, check_tensors
+
+
+class Layer(NamedTuple):
+    """What a layer brings besides keys and values."""
+
+    query: Packed
+    out: Output
+    out_tokens: int
+    scoring: Scoring
 
 
 def store(geometry: Geometry, key: torch.Tensor, value: torch.Tensor, cache: Cache) -> None:
@@ -41,53 +52,61 @@ def attend(
 ) -> None:
     setup, batch = plan.storage.setup, plan.batch
     check_tensors(setup.geometry, batch, query, key, value, out, scoring, cache, extras)
-    kv: Paged | PackedKV
-    new = None
+    results = arguments.output(setup.chip, out, extras)
+    layer = Layer(arguments.readable(query), results, out.shape[0], scoring)
     if cache is None:
         assert key is not None and value is not None
-        kv = PackedKV(arguments.readable(key), arguments.readable(value))
-        kv_traits = traits(*kv)
-    else:
-        kv = arguments.paged(setup.chip, cache, plan.lengths.table, plan.lengths.table_stride)
-        kv_traits = traits(kv)
-        if key is not None and value is not None:
-            new = arguments.new_tokens(key, value, cache)
-            kv_traits += traits(new.key, new.value)
-            if not plan.fused_store:
-                bare = kv._replace(table=None, table_stride=None)
-                _store(setup, new, bare, batch.tokens, plan.page_size)
+        packed = PackedKV(arguments.readable(key), arguments.readable(value))
+        _attend(plan, layer, packed, None, setup.spec(0))
+        return
 
-    queries, results = arguments.readable(query), arguments.output(setup.chip, out, extras)
-    logits, spec = arguments.logits(scoring), setup.spec(plan.page_size)
-    operands = (plan.work, queries, kv, results, setup.partials, logits)
-    dtypes = (out.dtype, None if scoring.sinks is None else scoring.sinks.dtype)
-    variant = (plan.page_size, kv_traits, traits(queries, results, logits), dtypes)
+    pages = arguments.paged(setup.chip, cache, plan.lengths.table, plan.lengths.table_stride)
+    new = None if key is None or value is None else arguments.new_tokens(key, value, cache)
+    if new is not None and plan.store is Store.BESIDE:
+        _attend(plan, layer, PackedKV(new.key, new.value), None, setup.spec(0, True))
+        _store(setup, new, pages, batch.tokens, plan.page_size, beside_hopper=plan.hopper)
+    else:
+        if new is not None and plan.store is Store.BEFORE:
+            _store(setup, new, pages, batch.tokens, plan.page_size)
+        _attend(plan, layer, pages, new, setup.spec(plan.page_size))
+    if plan.merges:
+        merge(plan, results, merge_tile(plan))
+
+
+def _attend(
+    plan: Plan, layer: Layer, kv: Paged | PackedKV, new: NewTokens | None, spec: Spec
+) -> None:
+    setup, batch, sinks = plan.storage.setup, plan.batch, layer.scoring.sinks
+    logits = arguments.logits(layer.scoring)
+    operands = (plan.work, layer.query, kv, layer.out, setup.partials, logits)
+    rows = (*(kv if isinstance(kv, PackedKV) else (kv,)), *(new[:2] if new else ()))
+    dtypes = (layer.out.base.tensor.dtype, None if sinks is None else sinks.dtype)
+    variant = (id(spec), traits(layer.query, layer.out, logits, *rows), dtypes)
     if plan.hopper:
         tile = constants(setup.tiles.hopper)
         setup.launch(
             attention_hopper, variant, setup.chip.sms, *operands, spec, tile, **setup.options
         )
-    padded = out.shape[0] > batch.tokens or not batch.min_query_len
-    if padded or not plan.only_hopper:  # It also zeroes the padding.
-        builds = ((plan.rival, 0), (plan.build, 1)) if plan.rival else ((plan.build, -1),)
-        for build, unless_brief in builds:
-            setup.launch(
-                attention_portable,
-                (variant, build),
-                portable_programs(plan, build),
-                *operands,
-                new,
-                out.shape[0],
-                int(plan.hopper),
-                unless_brief,
-                spec,
-                constants(build.short),
-                constants(build.tall),
-                **build.options(setup.chip),
-                **setup.options,
-            )
-    if plan.merges:
-        merge(plan, results, merge_tile(plan))
+    padded = layer.out_tokens > batch.tokens or not batch.min_query_len
+    if plan.only_hopper and not padded:  # The portable kernel also zeroes the padding.
+        return
+    builds = ((plan.rival, 0), (plan.build, 1)) if plan.rival else ((plan.build, -1),)
+    for build, unless_brief in builds:
+        setup.launch(
+            attention_portable,
+            (variant, build),
+            portable_programs(plan, build),
+            *operands,
+            new,
+            layer.out_tokens,
+            int(plan.hopper),
+            unless_brief,
+            spec,
+            constants(build.short),
+            constants(build.tall),
+            **setup.chip.options(build.warps, build.per_sm),
+            **setup.options,
+        )
 
 
 def portable_programs(plan: Plan, build: Build) -> int:
@@ -105,14 +124,22 @@ def portable_programs(plan: Plan, build: Build) -> int:
 def merge_tile(plan: Plan) -> MergeTile:
     """Few rows come in many parts, and many rows in few."""
     setup, tokens = plan.storage.setup, plan.batch.tokens
-    many_parts, usual, many_rows = setup.tiles.merges
-    if tokens * setup.geometry.query_heads > MERGES_PER_SM * setup.chip.sms:
-        return many_rows
+    many_parts, usual, many_rows, most_rows = setup.tiles.merges
+    waves = tokens * setup.geometry.query_heads / (MERGES_PER_SM * setup.chip.sms)
+    if waves > 1:
+        return most_rows if waves > 4 else many_rows
     return many_parts if tokens * setup.geometry.kv_heads * 32 <= setup.chip.sms else usual
 
 
-def _store(setup: Setup, new: NewTokens, cache: Paged, tokens: int, page_size: int) -> None:
-    geometry = setup.geometry
+def _store(
+    setup: Setup,
+    new: NewTokens,
+    cache: Paged,
+    tokens: int,
+    page_size: int,
+    beside_hopper: bool = False,
+) -> None:
+    geometry, cache = setup.geometry, cache._replace(table=None, table_stride=None)
     rows = max(4, 2048 >> (max(geometry.key_size, geometry.value_size) - 1).bit_length())
     if tokens:
         setup.launch(
@@ -122,6 +149,7 @@ def _store(setup: Setup, new: NewTokens, cache: Paged, tokens: int, page_size: i
             new,
             cache,
             tokens,
+            int(beside_hopper),
             setup.spec(page_size),
             rows,
             **setup.options,

@@ -1,7 +1,7 @@
 """Cut a batch into items of similar cost, on the device, from the exact lengths.
 
-One program plans one segment. It surveys all the others to learn where its items go, so the
-programs need not talk to each other.
+One program plans one segment. It surveys all the others to learn where its items go, so that,
+once shared prefixes are found, the programs need not talk to each other.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import triton.language as tl
 
 from unified_attn.ops.launch_order import publish_plan
 from unified_attn.ops.mask import interval
-from unified_attn.ops.prefixes import NEVER, Prefixes
+from unified_attn.ops.prefixes import NEVER, Prefixes, find_groups
 from unified_attn.ops.segments import BLOCK, Segment, Step, load_segments, tile_segments
 from unified_attn.ops.spec import Spec
 from unified_attn.ops.splitting import Survey, Workload, count_parts, part_length, survey_work
@@ -184,7 +184,8 @@ def attention_schedule(
     own = tl.program_id(0)
     groups = 0
     if found is not None:
-        groups = tl.load(found.group_count, mask=sharing != 0, other=0)
+        if sharing != 0:
+            groups = find_groups(batch, found, work.members, sequences, slot_budget, SPEC)
     if own >= tl.maximum(sequences + groups, 1):
         return
     step = Step(

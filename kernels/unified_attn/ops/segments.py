@@ -38,7 +38,7 @@ class Step(NamedTuple):
     sequences: Any
     groups: Any
     causal: Any
-    sharing: Any  # Whether `attention_prefixes` has run.
+    sharing: Any  # Whether shared prefixes were searched for.
     hopper: Any  # Whether the Hopper kernel will run.
     portable_rows: Any  # 0 if the portable kernel will not.
     portable_programs: Any  # How many the chip holds at once.

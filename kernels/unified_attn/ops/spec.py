@@ -16,6 +16,7 @@ class Spec(NamedTuple):
     keeps_prefix: bool
     invariant: bool
     page_size: int  # 0: keys and values are packed.
+    own_keys: bool  # They are, and lie in the same rows as the queries, whatever the plan says.
     fp8: bool  # The cache holds fp8, with scales for the layer or for each head.
     token_scales: bool  # It holds int8 or fp8, with scales in each row.
     ptx: bool

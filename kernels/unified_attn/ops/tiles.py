@@ -28,19 +28,12 @@ class Build(NamedTuple):
     tall: Tile | None
     warps: int
     per_sm: int  # Programs to keep on each SM.
-    from_units: int = 0  # It suits batches of at least this many sequences x KV heads per SM.
+    from_units: float = 0  # It suits batches of at least this many sequences x KV heads per SM.
     only_decodes: bool = False
 
     @property
     def rows(self) -> int:
         return self.tall.rows if self.tall else SHORT_ROWS
-
-    def options(self, chip: Chip) -> dict[str, int]:
-        if chip.backend != "cuda":
-            return {"num_warps": self.warps}
-        # Left alone, ptxas takes so many registers that fewer programs fit.
-        registers = 2048 // (self.per_sm * self.warps) // 8 * 8
-        return {"num_warps": self.warps, "maxnreg": min(registers, 255)}
 
 
 class HopperTile(NamedTuple):
@@ -88,7 +81,7 @@ class Tiles(NamedTuple):
     # For many short items: with one warp each, more of them are under way at once.
     brief: Build | None
     hopper: HopperTile | None
-    merges: tuple[MergeTile, MergeTile, MergeTile]  # For ever more rows in ever fewer parts.
+    merges: tuple[MergeTile, ...]  # For ever more rows in ever fewer parts.
     policy: Policy
 
 
@@ -108,8 +101,9 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
     parts = min(2048 // width, 16)
     merges = (
         MergeTile(1, 64, min(width, 32)),
-        MergeTile(1, parts, width),
+        MergeTile(1, parts, 32 if width == 64 else width),
         MergeTile(1, min(parts, 8), width),
+        MergeTile(2, max(parts // 4, 2), width),
     )
     rows = hopper.rows if hopper else builds[0].rows
     row_bytes = geometry.row_size * (geometry.cache_dtype or geometry.dtype).itemsize
@@ -125,10 +119,10 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
         hopper=Split(min_keys=512, long_keys=4096, waves=4, item_keys=256, few_rows=rows),
         shared_stretch=1.5,
         brief_keys=(96 << 10) // row_bytes,
-        l2_keys=(16 << 20) // row_bytes,
+        l2_keys=(24 << 20) // row_bytes,
         hopper_rows=rows,
         hopper_min_rows=rows // 2 + 1,
-        hopper_min_keys=128 if geometry.paged or size > 64 else 640,
+        hopper_min_keys=128 if geometry.paged or size > 64 else 560,
         hopper_weight=1.7 * rows / 128,
     )
     return Tiles(builds, brief, hopper, merges, policy)
@@ -156,7 +150,8 @@ def _hopper_builds(geometry: Geometry, size: int) -> tuple[Build, ...]:
         usual, per_sm = short(64, 4 if geometry.fp8 else 3), 3 if size <= 96 else 2
         return (
             Build(usual, tall, 4, per_sm),
-            Build(usual, None, 4, per_sm),
+            Build(usual if geometry.quantized else short(64, 2), None, 4, per_sm),
+            Build(usual, tall, 4, per_sm, from_units=0.2),
             Build(short(64, 3), slim, 4, 3, from_units=7),
         )
     return Build(short(32, 3), Tile(64, 32, 2), 4, 2), Build(short(32, 3), None, 4, 2)

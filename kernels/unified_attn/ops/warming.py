@@ -3,7 +3,7 @@
 import torch
 
 from unified_attn.ops import arguments
-from unified_attn.ops.planning import Plan, write_work_list
+from unified_attn.ops.planning import Plan, Store, can_store_beside, write_work_list
 from unified_attn.ops.resources import reserve
 from unified_attn.ops.running import attend, merge, store
 from unified_attn.problem import NO_EXTRAS, Cache, Extras, Scoring
@@ -26,6 +26,9 @@ def warm_up(
         write_work_list(empty)
         for build in filter(None, (*setup.tiles.builds, setup.tiles.brief)):
             attend(empty._replace(build=build), query, key, value, out, scoring, cache, extras)
+        if empty.hopper and key is not None and can_store_beside(setup.geometry):
+            beside = empty._replace(build=setup.tiles.builds[0], store=Store.BESIDE)
+            attend(beside, query, key, value, out, scoring, cache, extras)
         if cache is not None and cache.slots is not None:
             # Cross attention has no keys on most steps; other rows of the same size will do.
             keys = query if key is None else key
@@ -54,5 +57,5 @@ def emptied(plan: Plan) -> Plan:
         only_hopper=False,
         shares=storage.prefixes is not None,
         merges=False,
-        fused_store=True,
+        store=Store.FUSED,
     )

@@ -14,8 +14,10 @@ from unified_attn.ops.hopper.pipeline import (
     Pipeline,
     begin_reading,
     column_offsets,
+    end_reading,
     key_tiles,
     row_offsets,
+    stage_of,
 )
 from unified_attn.ops.hopper.products import (
     as_operand,
@@ -112,32 +114,66 @@ def sweep_keys(
 
 
 @gluon.jit
+def attend_rows(
+    pipeline: Pipeline,
+    layer: Operands,
+    order: gl.tensor,
+    items_done: gl.tensor,
+    tiles_done: gl.tensor,
+    item: Item,
+    kv_head: gl.tensor,
+    SPEC: Spec,
+    TILE: HopperTile,
+    INDEX: gl.constexpr,
+) -> None:
+    first_row = item.first_row + INDEX * WARPGROUP_ROWS
+    indices = first_row + row_offsets(WARPGROUP_ROWS, product_layout(TILE.keys))
+    _, heads, positions = locate_rows(None, item, kv_head, indices, SPEC)
+    key_scale, value_scale = kv_scales(layer.kv, kv_head, SPEC)
+    scale = gl.full_like(heads, layer.logits.scale * key_scale, dtype=gl.float32)
+    own_tile = stage_of(pipeline.q, items_done) * (TILE.rows // WARPGROUP_ROWS) + INDEX
+    q, scale = queries_of(pipeline, own_tile, scale, TILE)
+
+    rows, careful = Rows(heads, positions, scale), is_repeat(order) | SPEC.invariant
+    started, peak, total = sweep_keys(
+        pipeline, layer, item, q, rows, careful, tiles_done, SPEC, TILE, INDEX
+    )
+    answer(pipeline, items_done, order, total, INDEX)
+    norm, lse = softmax.finish(peak, total)
+    sums = await_sums(pipeline, tiles_done + key_tiles(item, TILE) - 1, started)
+    store_result(layer, item, kv_head, first_row, scale_sums(sums, norm * value_scale), lse, SPEC)
+
+
+@gluon.jit
+def let_pass(pipeline: Pipeline, count: gl.tensor, TILE: HopperTile, INDEX: gl.constexpr) -> None:
+    """What a multiplier without rows owes the others for each tile."""
+    begin_reading(pipeline.k, count)
+    await_turn(TILE, INDEX)
+    pass_turn(TILE, INDEX)
+    end_reading(pipeline.k, count)
+    begin_reading(pipeline.v, count)
+    end_reading(pipeline.v, count)
+
+
+@gluon.jit
 def multiply(
     pipeline: Pipeline, layer: Operands, SPEC: Spec, TILE: HopperTile, INDEX: gl.constexpr
 ) -> None:
-    MULTIPLIERS: gl.constexpr = TILE.rows // WARPGROUP_ROWS
-    if INDEX == MULTIPLIERS - 1:
+    if TILE.rows // WARPGROUP_ROWS - 1 == INDEX:
         pass_turn(TILE, INDEX)
     items_done, tiles_done = 0, 0
-    order, stage = receive(pipeline, items_done)
+    order = receive(pipeline, items_done)
     while condition(order != NO_ORDER, disable_licm=True):
         item, kv_head = load_ordered(layer.work, order, SPEC)
-        first_row = item.first_row + INDEX * WARPGROUP_ROWS
-        indices = first_row + row_offsets(WARPGROUP_ROWS, product_layout(TILE.keys))
-        _, heads, positions = locate_rows(None, item, kv_head, indices, SPEC)
-        key_scale, value_scale = kv_scales(layer.kv, kv_head, SPEC)
-        scale = gl.full_like(heads, layer.logits.scale * key_scale, dtype=gl.float32)
-        q, scale = queries_of(pipeline, stage * MULTIPLIERS + INDEX, scale, TILE)
-
-        rows, careful = Rows(heads, positions, scale), is_repeat(order) | SPEC.invariant
-        started, peak, total = sweep_keys(
-            pipeline, layer, item, q, rows, careful, tiles_done, SPEC, TILE, INDEX
-        )
-        answer(pipeline, items_done, order, total, INDEX)
+        if INDEX == 0 or item.first_row + INDEX * WARPGROUP_ROWS < item.end_row:
+            attend_rows(
+                pipeline, layer, order, items_done, tiles_done, item, kv_head, SPEC, TILE, INDEX
+            )
+        else:
+            for tile in range(key_tiles(item, TILE)):
+                let_pass(pipeline, tiles_done + tile, TILE, INDEX)
+            nothing = gl.zeros([WARPGROUP_ROWS], gl.float32, gl.SliceLayout(1, product_layout(16)))
+            answer(pipeline, items_done, order, nothing, INDEX)
         items_done += 1
         tiles_done += key_tiles(item, TILE)
-
-        norm, lse = softmax.finish(peak, total)
-        result = scale_sums(await_sums(pipeline, tiles_done - 1, started), norm * value_scale)
-        store_result(layer, item, kv_head, first_row, result, lse, SPEC)
-        order, stage = receive(pipeline, items_done)
+        order = receive(pipeline, items_done)

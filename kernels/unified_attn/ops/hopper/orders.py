@@ -61,9 +61,8 @@ def announce(pipeline: Pipeline, count: gl.tensor, order: gl.tensor) -> gl.tenso
 
 
 @gluon.jit
-def receive(pipeline: Pipeline, count: gl.tensor) -> gl.tuple:
-    stage = begin_reading(pipeline.q, count)
-    return gl.max(pipeline.orders.index(stage).load(SCALAR), 0), stage
+def receive(pipeline: Pipeline, count: gl.tensor) -> gl.tensor:
+    return gl.max(pipeline.orders.index(begin_reading(pipeline.q, count)).load(SCALAR), 0)
 
 
 @gluon.jit
