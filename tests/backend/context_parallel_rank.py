@@ -16,8 +16,8 @@ from vllm_attn_plugin.bench.engine import engine_config
 
 RANKS = 2
 # A new prompt, contexts that leave a rank empty or are split, and a graph's padding.
-LENGTHS = ((20, 20), (1, 2), (1, 1300), (4, 90), (24, 61), (0, 0))
-WHOLE = Case(LENGTHS, heads=(8, 1), softcap=4.0, sinks=True)
+LENGTHS = ((20, 20), (1, 2), (1, 1300), (4, 700), (24, 61), (0, 0))
+WHOLE = Case(LENGTHS, heads=(8, 1), softcap=4.0, sinks=True, shares=((3, 2, 40),))
 # The case, how many tokens a rank caches in a row, and how ranks exchange results.
 RUNS = [
     (WHOLE, 1, "ag_rs"),
@@ -29,7 +29,8 @@ RUNS = [
 def shard(whole, rank, interleave):
     """This rank's heads, and a cache in which it holds only its turns of each sequence."""
     heads = slice(4 * rank, 4 * rank + 4)
-    share = inputs_for(replace(whole.case, heads=(4, 1)))
+    shares = [(sequence, source, pages // RANKS) for sequence, source, pages in whole.case.shares]
+    share = inputs_for(replace(whole.case, heads=(4, 1), shares=shares))
     share.query, share.key, share.value = whole.query[:, heads], whole.key, whole.value
     share.kv, share.scoring = whole.kv, whole.scoring._replace(sinks=whole.scoring.sinks[heads])
 

@@ -37,6 +37,8 @@ CACHES = {
 @pytest.fixture(params=CACHES)
 def cache_type(request, monkeypatch):
     if "fnuz" in request.param:  # As on an MI300.
+        if GPU and not torch.version.hip:
+            pytest.skip("Triton has this type only for AMD, and in its interpreter")
         fnuz = classmethod(lambda cls: torch.float8_e4m3fnuz)
         monkeypatch.setattr(type(current_platform), "fp8_dtype", fnuz)
     return CACHES[request.param]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from vllm.model_executor.layers.attention import ChunkedLocalAttention
@@ -171,6 +172,8 @@ def test_output_is_quantised_if_vllm_fuses_that(config):
 
 def test_batch_invariance_gives_a_token_the_same_bits_as_decode_and_as_prefill(config, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    # The interpreter's BLAS may round each row its own way.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b).astype(dtype))
     mixed = inputs_for(Case(((1, 600), (40, 1500), (3, 17))))
     layer = layer_for(mixed, config)
     in_prefill = step(layer, mixed, config)[mixed.rows_of(1)][-1]

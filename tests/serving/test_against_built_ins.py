@@ -93,11 +93,12 @@ SCENARIOS = {
         Scenario("llama", ALL_IN_GRAPHS, {"VLLM_BATCH_INVARIANT": "1"}, damage=TEXT, regroup=True),
         "FLASH_ATTN",
     ),
+    # Not FLASH_ATTN: on these layers and in these graphs it is wrong, beside TRITON_ATTN too.
     "beside a built-in backend": (
         Scenario(
             "gemma2",
             ALL_IN_GRAPHS
-            | {"attention_config": {"backend_per_kind": {"sliding_window": "FLASH_ATTN"}}},
+            | {"attention_config": {"backend_per_kind": {"sliding_window": "TRITON_ATTN"}}},
             damage=("layers.1.",),  # One of ours.
         ),
         "FLASH_ATTN",
@@ -141,7 +142,8 @@ class Engines:
     def built_in(self, name):
         scenario, backend = SCENARIOS[name]
         options = {"attention_backend": backend, "enforce_eager": True}
-        peer = Scenario(scenario.model, options, sampling=scenario.sampling)
+        # Batch invariance also changes vLLM's arithmetic outside attention.
+        peer = Scenario(scenario.model, options, scenario.environment, scenario.sampling)
         return self.start(peer, f"{backend} {name}")
 
     @property
@@ -218,7 +220,7 @@ def test_the_hybrid_has_large_pages(engines, name):
 @pytest.mark.parametrize("name", ["beside a built-in backend"])
 def test_both_backends_have_layers(engines, name):
     layers = engines.ours(name).result().implementations
-    assert layers == {"UnifiedAttentionImpl": 2, "FlashAttentionImpl": 2}
+    assert layers == {"UnifiedAttentionImpl": 2, "TritonAttentionImpl": 2}
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl, tower in graphs"])
