@@ -1,5 +1,6 @@
 """Once per step: turn vLLM's description of the batch into a plan for a group of layers."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from unified_attn.providers import Graphs
 from vllm_attn_plugin.layer_kind import LayerKind
 from vllm_attn_plugin.masks import PrefixLengths, Spans
 
+# With this many sequences, NumPy's speed repays the microseconds of its first calls.
+NUMPY_FROM = 256
 GRAPH_SUPPORT = {
     Graphs.NEVER: AttentionCGSupport.NEVER,
     Graphs.UNIFORM: AttentionCGSupport.UNIFORM_BATCH,
@@ -47,10 +50,9 @@ class UnifiedMetadataBuilder(AttentionMetadataBuilder[UnifiedMetadata]):
         kinds = dict.fromkeys(layer.impl.settle(layer, vllm_config) for layer in layers)
         geometries = [kind.geometry for kind in kinds]
         self.page_size = kv_cache_spec.block_size if geometries[0].paged else None
-        self.pages_shared = (
-            vllm_config.cache_config.enable_prefix_caching
-            and layers[0].attn_type == AttentionType.DECODER
-        )
+        decoder = layers[0].attn_type == AttentionType.DECODER
+        self.pages_shared = decoder and vllm_config.cache_config.enable_prefix_caching
+        self.stores_its_queries = all(layer.impl.stores_its_queries for layer in layers)
         # Adaptive verification shortens queries on the device.
         speculation = vllm_config.speculative_config
         self.host_knows_queries = not (speculation and speculation.enable_adaptive_verification)
@@ -69,6 +71,7 @@ class UnifiedMetadataBuilder(AttentionMetadataBuilder[UnifiedMetadata]):
         self.supports_draft_decode_metadata_update = not (self.spans or self.prefix_lens)
         self.capturing = False
         self.captured_kv_len = 2**31
+        self.captured_prompt_tokens = 0  # The largest graph that takes long queries.
 
     @classmethod
     def get_cudagraph_support(
@@ -85,10 +88,13 @@ class UnifiedMetadataBuilder(AttentionMetadataBuilder[UnifiedMetadata]):
     def build_for_cudagraph_capture(
         self, common_attn_metadata: CommonAttentionMetadata
     ) -> UnifiedMetadata:
+        common = common_attn_metadata
+        if common.max_query_len > DECODE_TOKENS:
+            self.captured_prompt_tokens = max(self.captured_prompt_tokens, common.num_actual_tokens)
         # vLLM's wrappers override `build`, so the flag cannot be an argument.
         self.capturing = True
         try:
-            return self.build(0, common_attn_metadata)
+            return self.build(0, common)
         finally:
             self.capturing = False
 
@@ -120,8 +126,10 @@ class UnifiedMetadataBuilder(AttentionMetadataBuilder[UnifiedMetadata]):
         starts, sequences = common.query_start_loc, common.num_reqs
         tokens, max_query_len = common.num_actual_tokens, int(common.max_query_len)
         min_query_len = 0
-        # It saves a launch if all are long, which decodes and graphs need not find out.
-        if tokens > DECODE_TOKENS * sequences and self.host_knows_queries and not self.capturing:
+        # If all are long, other kernels will do. Decodes need not find out, and a step that may
+        # replay a graph must not.
+        long = tokens > DECODE_TOKENS * sequences > 0 and tokens > self.captured_prompt_tokens
+        if long and self.host_knows_queries:
             min_query_len = shortest_query(common)
 
         if self.page_size is None:
@@ -149,13 +157,32 @@ class UnifiedMetadataBuilder(AttentionMetadataBuilder[UnifiedMetadata]):
             min_query_len,
             self.spans.update(common) if self.spans else None,
             self.prefix_lens.update(common) if self.prefix_lens else None,
+            min_query_len > 0 and self.stores_its_queries and nothing_cached(common),
         )
 
 
 def shortest_query(common: CommonAttentionMetadata) -> int:
-    """0 if the batch is padded."""
-    starts, sequences = common.query_start_loc_cpu.numpy(), common.num_reqs
-    if not sequences or starts[sequences] != common.num_actual_tokens:
+    """For a batch that no graph has padded."""
+    sequences = common.num_reqs
+    if common.num_actual_tokens == sequences * common.max_query_len:
+        return int(common.max_query_len)
+    with torch._C.DisableTorchFunction():  # A torch.device mode would intercept each call.
+        on_host = common.query_start_loc_cpu
+        starts: Any = on_host.tolist() if sequences < NUMPY_FROM else on_host.numpy()
+    if starts[sequences] != common.num_actual_tokens:
         return 0
+    if sequences < NUMPY_FROM:
+        return min(map(operator.sub, starts[1 : sequences + 1], starts))
     lengths = starts[1 : sequences + 1] - starts[:sequences]
     return lengths.item(lengths.argmin())  # `min` takes microseconds longer.
+
+
+def nothing_cached(common: CommonAttentionMetadata) -> bool:
+    """Whether the queries are all the keys. No length is below its query's, or above its bound."""
+    bounds, sequences = common.seq_lens_cpu_upper_bound, common.num_reqs
+    if common.max_seq_len > common.max_query_len or bounds is None:
+        return False
+    if common.num_actual_tokens == sequences * common.max_query_len:
+        return True
+    with torch._C.DisableTorchFunction():
+        return sum(bounds.tolist()[:sequences]) == common.num_actual_tokens

@@ -75,6 +75,7 @@ class ContextParallel:
                 earlier_lens, group.world_size, group.rank_in_group, self.interleave
             )
         )
+        batch = batch._replace(whole_prompts=False)  # `attend` stores the new keys itself.
         batches = Parts(
             batch._replace(keys=pages._replace(kv_lens=local_lens), causal=False, min_query_len=0),
             batch._replace(keys=starts, max_kv_len=batch.max_query_len),

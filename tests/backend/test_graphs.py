@@ -1,8 +1,10 @@
 """What a CUDA graph froze on a dummy batch must serve every later one."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
+import torch
 from vllm.v1.attention.backend import AttentionCGSupport
 
 from attention_case import FEATURES, Case
@@ -17,6 +19,7 @@ from backend.vllm_layer import (
     replayed_step,
     spec_for,
 )
+from vllm_attn_plugin.builder import NUMPY_FROM, shortest_query
 
 MIXED_GRAPHS = {
     "uneven queries": Case(((5, 4097), (1, 1), (1, 17), (1, 1500)), padding=0),
@@ -51,6 +54,48 @@ def test_a_decode_graph_replays_any_lengths(config, name, max_seq_len):
     inputs = inputs_for(UNIFORM_GRAPHS[name])
     bounds = {"max_query_len": max(inputs.query_lens), "max_seq_len": max_seq_len}
     inputs.check(replayed_step(layer_for(inputs, config), inputs, config, **bounds))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shortest", "whole"),
+    [
+        (((40, 40),), 40, True),
+        (((40, 40), (40, 40)), 40, True),
+        (((20, 20), (70, 70)), 20, True),
+        (((20, 36), (70, 70)), 20, False),
+        (((40, 56),), 40, False),
+        (((0, 0), (70, 70)), 0, False),
+        (((1, 1), (3, 3)), 0, False),
+    ],
+)
+def test_shortcuts_for_prompts_are_taken_only_outside_graphs(config, lengths, shortest, whole):
+    inputs = inputs_for(Case(lengths))
+    layer, common = layer_for(inputs, config), common_for(inputs)
+    builder = builder_for(layer, config)
+    metadata = builder.build(0, common)
+    assert (metadata.batch.min_query_len, metadata.batch.whole_prompts) == (shortest, whole)
+    inputs.check(forward(layer, inputs, metadata))
+
+    with dummy_batch(common, max_query_len=common.num_actual_tokens) as blank:
+        captured = builder.build_for_cudagraph_capture(blank)
+    for batch in (captured.batch, builder.build(0, common).batch):
+        assert (batch.min_query_len, batch.whole_prompts) == (0, False)
+
+
+@pytest.mark.parametrize("sequences", [3, NUMPY_FROM])
+def test_the_shortest_query_is_found_among_few_and_many(sequences):
+    starts = torch.tensor([0, *[30] * (sequences - 2), 19, 25]).cumsum(0)
+    common = SimpleNamespace(query_start_loc_cpu=starts, num_reqs=sequences, max_query_len=30)
+    for padding, shortest in ((0, 19), (1, 0)):
+        common.num_actual_tokens = int(starts[-1]) + padding
+        assert shortest_query(common) == shortest
+
+
+def test_layers_that_are_not_given_their_keys_never_take_them_for_the_whole_prompt(config):
+    inputs = inputs_for(Case(((40, 40),)))
+    owner = layer_for(inputs, config)
+    layer_for(inputs, config, prefix="layers.1", kv_sharing_target_layer_name="layers.0")
+    assert not builder_for(owner, config).build(0, common_for(inputs)).batch.whole_prompts
 
 
 def test_a_drafter_plans_inside_its_graph(config):
