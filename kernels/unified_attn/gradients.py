@@ -1,0 +1,91 @@
+"""What a backward pass takes and gives, and one in plain PyTorch, for devices without Triton."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from unified_attn import reference
+from unified_attn.problem import Geometry, Scoring
+
+# Queries go in chunks whose logits have at most this many elements, so memory stays linear.
+CHUNK_ELEMENTS = 1 << 22
+
+
+class Forward(NamedTuple):
+    """What a forward pass over packed keys saw and gave."""
+
+    geometry: Geometry
+    scoring: Scoring
+    causal: bool
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    out: torch.Tensor
+    lse: torch.Tensor
+    table: torch.Tensor  # The rows of an `ops.offsets.Table`.
+    max_query_len: int  # These two only guide the choice of kernels.
+    max_kv_len: int
+
+
+class Gradients(NamedTuple):
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    # float32 [heads, tokens]: the mean gradient of a query's weights, less that of its lse.
+    delta: torch.Tensor
+
+
+def sink_gradients(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
+    """A sink is a logit whose weight has no gradient of its own, since it has no value."""
+    weights = (sinks.float() - lse).exp().nan_to_num()  # Both may be -inf.
+    return -(weights * delta.T).sum(0).to(sinks.dtype)
+
+
+def gradients(forward: Forward, out_grad: torch.Tensor, lse_grad: torch.Tensor | None) -> Gradients:
+    inputs = (forward.query, forward.key, forward.value)
+    delta = torch.zeros_like(forward.lse) if lse_grad is None else -lse_grad
+    query, key, value = (x.new_zeros(x.shape, dtype=torch.float32) for x in inputs)
+    sums = Gradients(query, key, value, delta)
+    query_starts, key_starts, key_lens = forward.table.tolist()
+    for segment, keys in enumerate(key_lens[:-1]):
+        if not keys:
+            continue
+        first, end = query_starts[segment : segment + 2]
+        first_key, reach = key_starts[segment], forward.geometry.window or keys + end - first
+        step = max(CHUNK_ELEMENTS // (forward.geometry.query_heads * keys), 1)
+        for start in range(first, end, step):
+            rows = slice(start, min(start + step, end))
+            own_key = first_key + keys - (end - start)  # That of the chunk's first query.
+            last_seen = own_key + rows.stop - start - (1 if forward.causal else 2 - reach)
+            begin = max(own_key - reach + 1, first_key)
+            columns = slice(begin, max(min(last_seen + 1, first_key + keys), begin))
+            _add_chunk(forward, out_grad, rows, columns, own_key - begin, sums)
+    dtype = forward.geometry.dtype
+    return Gradients(query.to(dtype), key.to(dtype), value.to(dtype), delta.T)
+
+
+def _add_chunk(
+    forward: Forward, out_grad: torch.Tensor, rows: slice, keys: slice, lead: int, sums: Gradients
+) -> None:
+    """The first query lies `lead` after the first key. Axes: KV head, group, query, key, size."""
+    geometry, scoring, device = forward.geometry, forward.scoring, out_grad.device
+    groups = (geometry.kv_heads, geometry.group)
+    q, grad = (x[rows].float().unflatten(1, groups) for x in (forward.query, out_grad))
+    k, v = forward.key[keys].float(), forward.value[keys].float()
+    sums.delta[rows] += (grad.flatten(1, 2) * forward.out[rows]).sum(-1)
+    lse, delta = (x[rows].T.unflatten(0, groups)[..., None] for x in (forward.lse, sums.delta))
+
+    logits = torch.einsum("qhgd,khd->hgqk", q, k) * scoring.scale
+    slope: torch.Tensor | float = scoring.scale
+    if scoring.softcap:
+        tanh = torch.tanh(logits / scoring.softcap)
+        logits, slope = scoring.softcap * tanh, scoring.scale * (1 - tanh * tanh)
+    behind = reference.distances(len(q), len(k), device) + (lead + len(q) - len(k))
+    seen = reference.visible(behind, forward.causal, geometry.window)
+    weights = (logits - lse).masked_fill_(~seen, -math.inf).exp_()
+
+    score_grads = (torch.einsum("qhgd,khd->hgqk", grad, v) - delta) * weights * slope
+    sums.query[rows] = torch.einsum("hgqk,khd->qhgd", score_grads, k).flatten(1, 2)
+    sums.key[keys] += torch.einsum("hgqk,qhgd->khd", score_grads, q)
+    sums.value[keys] += torch.einsum("hgqk,qhgd->khd", weights, grad)

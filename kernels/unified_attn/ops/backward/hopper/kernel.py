@@ -1,0 +1,45 @@
+"""Set up the pipeline, and give each group of warps its role."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from unified_attn.ops.backward.hopper.loader import load
+from unified_attn.ops.backward.hopper.multiplier import multiply
+from unified_attn.ops.backward.hopper.pipeline import allocate_pipeline
+from unified_attn.ops.backward.hopper.results import Targets
+from unified_attn.ops.backward.layer import Layer, Shape, Sizes
+from unified_attn.ops.backward.tiles import HopperTile
+from unified_attn.ops.memory import Packed
+
+
+@gluon.jit(do_not_specialize=["segments", "query_rows", "fold", "section", "units"])
+def attention_backward_hopper(
+    layer: Layer,
+    key_grad: Packed,
+    value_grad: Packed,
+    segments: gl.tensor,
+    query_rows: gl.tensor,
+    fold: gl.tensor,
+    section: gl.tensor,
+    units: gl.tensor,
+    tickets: gl.tensor,
+    sums: tma.tensor_descriptor,
+    narrow_sums: tma.tensor_descriptor,
+    SHAPE: Shape,
+    TILE: HopperTile,
+) -> None:
+    """`narrow_sums` describes the same memory for a second chunk, or is None without one."""
+    sizes = Sizes(segments, query_rows, fold, section)
+    first = Targets(key_grad, value_grad, sums)
+    second = Targets(key_grad, value_grad, sums if narrow_sums is None else narrow_sums)
+    pipeline = allocate_pipeline(key_grad.base.dtype.element_ty, TILE)
+    gl.warp_specialize(
+        [
+            (multiply, (pipeline, layer, first, sizes, SHAPE, TILE, 0)),
+            (multiply, (pipeline, layer, second, sizes, SHAPE, TILE, 1)),
+            (load, (pipeline, layer, sizes, units, tickets, SHAPE, TILE)),
+        ],
+        [4, 4],
+        [232, 40],  # Registers. The first role gets what is left, which is as many as the second.
+    )

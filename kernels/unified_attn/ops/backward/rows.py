@@ -1,0 +1,89 @@
+"""The passes over the queries before and after the loops."""
+
+import triton
+import triton.language as tl
+
+from unified_attn.ops.backward.layer import Layer, Shape, Sizes, by_head
+from unified_attn.ops.backward.units import own_unit
+from unified_attn.ops.memory import Packed, load_chunks, packed_rows, store_chunks, zero_chunks
+from unified_attn.ops.offsets import Table
+from unified_attn.ops.softmax import LOG2_E
+
+ROWS = tl.constexpr(32)
+
+
+@triton.jit
+def own_rows(table: Table, sizes: Sizes, SHAPE: Shape) -> tl.tuple:
+    """Tokens, their head, which of them exist, and which of those are not padding."""
+    unit = own_unit(table, sizes, SHAPE, ROWS, False)
+    rows = unit.start + tl.arange(0, ROWS)
+    exist = rows < unit.queries
+    return unit.first_query + rows, unit.fold_index, exist, exist & (unit.keys > 0)
+
+
+@triton.jit(do_not_specialize=["segments", "query_rows"])
+def attention_backward_begin(
+    layer: Layer,
+    out: Packed,
+    lse: tl.tensor,
+    lse_grad: tl.tensor,
+    sums: tl.tensor,
+    tickets: tl.tensor,
+    segments: tl.tensor,
+    query_rows: tl.tensor,
+    SHAPE: Shape,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Write `layer.lse` and `layer.delta`, and zero what the Hopper kernel adds to.
+
+    Delta is the mean gradient of a query's weights, which the softmax takes from each of them.
+    """
+    sizes = Sizes(segments, query_rows, 1, SHAPE.heads)
+    tokens, head, exist, live = own_rows(layer.table, sizes, SHAPE)
+    results = load_chunks(packed_rows(out, tokens, head), live, SHAPE.value_size)
+    grads = load_chunks(packed_rows(layer.out_grad, tokens, head), live, SHAPE.value_size)
+    delta = tl.zeros((ROWS,), tl.float32)
+    for chunk in tl.static_range(len(results)):
+        delta += tl.sum(results[chunk].to(tl.float32) * grads[chunk].to(tl.float32), 1)
+    given, rows = tokens.to(tl.int64) * SHAPE.heads + head, by_head(head, tokens, sizes)
+    if lse_grad is not None:
+        delta -= tl.load(lse_grad + given, mask=exist, other=0.0)
+    tl.store(layer.delta + rows, delta, mask=exist)
+    total = tl.load(lse + given, mask=live, other=0.0)
+    # Any finite number will do for a query without keys, whose logits are all -inf.
+    tl.store(layer.lse + rows, tl.where(total == float("-inf"), 0.0, total * LOG2_E), mask=live)
+    if sums is not None:
+        store_chunks(sums + rows * WIDTH, live, zero_chunks(ROWS, WIDTH), WIDTH)
+        tl.store(tickets, 0, mask=tl.program_id(0) == 0)
+
+
+@triton.jit
+def shuffle(tile: tl.tensor) -> tl.tensor:
+    """Swap the two base-4 digits that number the pairs in 32 columns. Twice is not at all.
+
+    A thread's part of a Hopper product then lies side by side, and is stored without conflicts.
+    """
+    HEIGHT: tl.constexpr = tile.shape[0]
+    WIDTH: tl.constexpr = tile.shape[1]
+    return tile.reshape(HEIGHT, WIDTH // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(HEIGHT, WIDTH)
+
+
+@triton.jit(do_not_specialize=["segments", "query_rows"])
+def attention_backward_end(
+    layer: Layer,
+    sums: tl.tensor,
+    query_grad: Packed,
+    segments: tl.tensor,
+    query_rows: tl.tensor,
+    SHAPE: Shape,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Round the Hopper kernel's float32 sums."""
+    sizes = Sizes(segments, query_rows, 1, SHAPE.heads)
+    tokens, head, exist, live = own_rows(layer.table, sizes, SHAPE)
+    chunks = load_chunks(sums + by_head(head, tokens, sizes) * WIDTH, live, WIDTH)
+    grads: tl.tuple = ()
+    for chunk in tl.static_range(len(chunks)):
+        rounded = (chunks[chunk] * layer.scale).to(query_grad.base.dtype.element_ty)
+        grads = grads + (shuffle(rounded),)
+    store_chunks(packed_rows(query_grad, tokens, head), exist, grads, SHAPE.key_size)

@@ -1,0 +1,42 @@
+"""Paged attention, on the caches of the conformance cases: shuffled, and NaN where unused."""
+
+import pytest
+import torch
+
+from attention_case import Case, Inputs
+from vllm_attn_plugin.functional import paged_attention
+
+
+@pytest.mark.parametrize(
+    ("provider", "bound"), [("triton", 1024), ("triton", None), ("sdpa", 1024)]
+)
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"lengths": ((1, 17), (20, 90), (0, 0), (3, 3)), "lse": True},
+        {"lengths": ((2, 70), (5, 5)), "window": 8, "softcap": 3.0, "sinks": True},
+        {"lengths": ((1, 600), (1, 16)), "cache_dtype": torch.float8_e4m3fn},
+    ],
+    ids=["mixed", "window, cap and sinks", "fp8 decodes"],
+)
+def test_matches_the_reference(provider, bound, case):
+    # The kind "cross" has all of its keys in the cache already.
+    inputs = Inputs(Case(kind="cross", causal=True, heads=(2, 1), **case))
+    pages, cache, decodes = inputs.batch.keys, inputs.cache, max(inputs.query_lens) == 1
+    for row, length in zip(pages.table, inputs.kv_lens, strict=True):
+        row[-(-length // pages.size) :] = -1
+    out, lse = paged_attention(
+        *(inputs.query, cache.pages, pages.table.long(), pages.kv_lens),
+        *(None if decodes else inputs.batch.query_starts, bound, bound),
+        window=inputs.case.window,
+        softcap=inputs.case.softcap,
+        sinks=inputs.scoring.sinks,
+        key_scale=cache.key_scale,
+        value_scale=cache.value_scale,
+        padded_tail=True,
+        return_lse=True,
+        provider=provider,
+    )
+    if inputs.case.lse:
+        inputs.extras.lse.copy_(lse)
+    inputs.check(out)

@@ -1,0 +1,113 @@
+"""Attention over a batch of rows, each with a sequence and its padding."""
+
+from typing import Any
+
+from torch import Tensor
+
+from vllm_attn_plugin.functional import checks
+from vllm_attn_plugin.functional.compaction import Compaction
+from vllm_attn_plugin.functional.operators import attend
+
+
+def padded_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    q_lens: Tensor | None = None,
+    k_lens: Tensor | None = None,
+    padding_side: str = "right",
+    q_mask: Tensor | None = None,
+    k_mask: Tensor | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    provider: str = "auto",
+) -> Any:
+    """Attend within each row, as if its padding were not there. It never waits for the GPU.
+
+    Padding may hold anything. Its results and its gradients are zeros.
+
+    Args:
+        query: [batch, tokens, heads, size].
+        key: [batch, key tokens, KV heads, size].
+        value: [batch, key tokens, KV heads, value size].
+        q_lens: [batch]: how many queries of each row are real. Default: all. But with `causal`
+            or `window`, as many queries as keys are self-attention, and padded like the keys.
+        k_lens: [batch]: how many keys are real. Default: all.
+        padding_side: "right" or "left", for both lengths.
+        q_mask: [batch, tokens], true or 1 for real queries, in place of `q_lens`.
+        k_mask: The same for keys. Masks allow padding anywhere, at the cost of a copy.
+
+    The other arguments are those of `packed_attention`.
+
+    Returns:
+        [batch, tokens, heads, value size], and with `return_lse` [batch, tokens, heads].
+    """
+    if not query.dim() == key.dim() == value.dim() == 4:
+        raise ValueError(
+            f"Padded input is [batch, tokens, heads, size], but query, key and value are "
+            f"{list(query.shape)}, {list(key.shape)} and {list(value.shape)}."
+        )
+    side = padding_side.strip().lower()
+    if side not in ("left", "right"):
+        raise ValueError(f'padding_side must be "left" or "right", not {padding_side!r}.')
+    query, key, value = (checks.autocast(x) for x in (query, key, value))
+    checks.check_heads(query, key.shape[2], sinks)
+    checks.check_keys(query, key, value)
+
+    k_lens, keys = _real_tokens(key, "k", k_lens, k_mask, side)
+    positional = (causal or window is not None) and query.shape[1] == key.shape[1]
+    unstated = q_lens is None and q_mask is None
+    if (positional and unstated) or (q_lens is None and q_mask is not None and q_mask is k_mask):
+        _check_mask(query, "q", q_mask)
+        q_lens, queries = k_lens, keys
+    else:
+        q_lens, queries = _real_tokens(query, "q", q_lens, q_mask, side)
+    if queries is not None:
+        query = queries.gather(query)
+    if keys is not None:
+        key, value = keys.gather(key), keys.gather(value)
+
+    options = checks.Options(
+        side,
+        query.shape[1],
+        key.shape[1],
+        bool(causal),
+        *checks.scoring(query.shape[3], window, scale, softcap),
+        provider,
+        return_lse,
+    )
+    out, lse = attend(query, key, value, sinks, q_lens, k_lens, options)
+    if queries is not None:
+        out, lse = queries.restore(out), queries.restore(lse) if return_lse else lse
+    return (out, lse) if return_lse else out
+
+
+def _real_tokens(
+    rows: Tensor, side_of: str, lens: Tensor | None, mask: Tensor | None, side: str
+) -> tuple[Tensor | None, Compaction | None]:
+    """How many there are in each row, and how to move them next to each other if need be."""
+    if mask is None:
+        name = f"{side_of}_lens"
+        return None if lens is None else checks.integers(rows, name, lens, rows.shape[0]), None
+    if lens is not None:
+        raise ValueError(f"Pass {side_of}_lens or {side_of}_mask, not both.")
+    _check_mask(rows, side_of, mask)
+    compaction = Compaction(mask, side)
+    return compaction.lens, compaction
+
+
+def _check_mask(rows: Tensor, side_of: str, mask: Tensor | None) -> None:
+    if mask is None:
+        return
+    checks.check_device(rows, f"{side_of}_mask", mask)
+    # A float mask could be additive, with 0 for what is real.
+    if mask.shape != rows.shape[:2] or mask.is_floating_point():
+        raise ValueError(
+            f"{side_of}_mask must be a bool or integer {list(rows.shape[:2])} tensor, true for "
+            f"real tokens, but is {mask.dtype} {list(mask.shape)}."
+        )

@@ -1,0 +1,156 @@
+"""Attention over keys and values in the pages of a cache. It has no backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unified_attn.problem import FP8_DTYPES, PAGE_MULTIPLE, Batch, Cache, Extras, Pages, Scoring
+from vllm_attn_plugin.functional import checks, operators, passes
+from vllm_attn_plugin.functional.checks import Options
+
+
+def paged_attention(
+    query: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int | None = None,
+    max_length_k: int | None = None,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    padded_tail: bool = False,
+    return_lse: bool = False,
+    provider: str = "auto",
+) -> Any:
+    """Attend packed queries to their sequences' pages, which already hold the newest tokens.
+
+    Args:
+        query: [tokens, heads, size].
+        cache: [pages, KV heads, page size, size + value size], with any outer strides: each key
+            is followed by its value. A page holds a multiple of 16 tokens.
+        page_table: [sequences, most pages]. Entries past a sequence's end may hold anything.
+        kv_lens: [sequences]: how many keys each has.
+        cu_seq_lens_q: [sequences + 1]. Default: one query for each sequence, which also settles
+            `max_length_q`.
+        key_scale: For an fp8 cache, which holds key / key_scale: one float32, or one a KV head.
+        value_scale: The same for values.
+
+    The other arguments, and the results, are those of `packed_attention`.
+    """
+    if query.dim() != 3 or cache.dim() != 4 or cache.shape[3] <= query.shape[2]:
+        raise ValueError(
+            "query must be [tokens, heads, size] and cache [pages, KV heads,"
+            f" page size, size + value size], not {list(query.shape)} and {list(cache.shape)}."
+        )
+    if not cache.shape[2] or cache.shape[2] % PAGE_MULTIPLE:
+        raise ValueError(
+            f"A page holds a multiple of {PAGE_MULTIPLE} tokens, not {cache.shape[2]}."
+        )
+    if operators.needs_gradients(query, cache, sinks):
+        raise ValueError("Paged attention has no backward pass. Call it under torch.no_grad().")
+    query = checks.autocast(query)
+    checks.check_heads(query, cache.shape[1], sinks)
+    checks.check_device(query, "cache", cache)
+    checks.check_device(query, "page_table", page_table)
+    if page_table.dim() != 2 or page_table.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            "page_table must be an int32 or int64 [sequences, pages] tensor, not "
+            f"{page_table.dtype} {list(page_table.shape)}."
+        )
+    sequences = page_table.shape[0]
+    kv_lens = checks.integers(query, "kv_lens", kv_lens, sequences)
+    if cu_seq_lens_q is None:
+        if query.shape[0] < sequences or (query.shape[0] > sequences and not padded_tail):
+            raise ValueError(
+                f"{query.shape[0]} queries of {sequences} sequences need cu_seq_lens_q."
+            )
+        offsets = torch.arange(sequences + 1, dtype=torch.int32, device=query.device)
+        max_length_q = 1 if max_length_q is None else max_length_q
+    else:
+        offsets = checks.integers(query, "cu_seq_lens_q", cu_seq_lens_q, sequences + 1)
+
+    options = Options(
+        "packed with a tail" if padded_tail else "packed",
+        checks.bound("max_length_q", max_length_q),
+        checks.bound("max_length_k", max_length_k),
+        bool(causal),
+        *checks.scoring(query.shape[2], window, scale, softcap),
+        provider,
+        return_lse,
+    )
+    inputs = (
+        *(query, cache, checks.narrowed(page_table).contiguous(), kv_lens, offsets),
+        None if sinks is None else sinks.contiguous(),
+        _scales(cache, "key_scale", key_scale),
+        _scales(cache, "value_scale", value_scale),
+    )
+    traced = operators.is_traced(query)
+    out, lse = operator(*inputs, *options) if traced else _forward(*inputs, options)
+    return (out, lse) if return_lse else out
+
+
+def _scales(cache: Tensor, name: str, scale: Tensor | None) -> Tensor | None:
+    if (scale is not None) != (cache.dtype in FP8_DTYPES):
+        raise ValueError(
+            f"An fp8 cache needs {name}, and no other takes it. This is {cache.dtype}."
+        )
+    if scale is None:
+        return None
+    checks.check_device(cache, name, scale)
+    if scale.numel() not in (1, cache.shape[1]):
+        raise ValueError(f"{name} needs one entry, or one for each of {cache.shape[1]} KV heads.")
+    return scale.float().flatten().expand(cache.shape[1]).contiguous()
+
+
+def _forward(
+    query: Tensor,
+    cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    offsets: Tensor,
+    sinks: Tensor | None,
+    key_scale: Tensor | None,
+    value_scale: Tensor | None,
+    options: Options,
+) -> tuple[Tensor, Tensor]:
+    (tokens, heads, size), (_, kv_heads, page_size, row_size) = query.shape, cache.shape
+    geometry = passes.geometry_of(
+        heads, kv_heads, size, row_size - size, query.dtype, options.window or None, cache.dtype
+    )
+    scoring = Scoring(options.scale, options.softcap or None, sinks=sinks)
+    provider = passes.provider_for(options.provider, geometry, *scoring[:2], query.device)
+    out, lse = passes.empty_results(query, geometry.value_size, options)
+    extras, sequences = Extras(lse if options.keeps_lse else None), page_table.shape[0]
+    with passes.running_on(query, provider):
+        table = passes.blank_table(geometry, query.device, provider, sequences + 1, options)
+        table.write_paged(offsets, tokens, page_table, kv_lens, cache)
+        if tokens:
+            pages = Pages(page_table, table.rows[2][:sequences], page_size)
+            lens = (table.max_query_len, table.max_kv_len)
+            batch = Batch(table.rows[0], pages, options.causal, sequences, tokens, *lens)
+            held, plan = Cache(cache, None, key_scale, value_scale), provider.plan(geometry, batch)
+            provider.attend(plan, query, None, None, out, scoring, held, extras)
+            table.spoil_if_unsound(out, extras.lse)
+    return out, lse
+
+
+def _fake_forward(query: Tensor, cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return passes.empty_results(query, cache.shape[3] - query.shape[2], rest[-1])
+
+
+operator = operators.define(
+    "paged_attention",
+    "Tensor query, Tensor cache, Tensor page_table, Tensor kv_lens, Tensor offsets, "
+    "Tensor? sinks, Tensor? key_scale, Tensor? value_scale",
+    2,
+    _forward,
+    _fake_forward,
+)
