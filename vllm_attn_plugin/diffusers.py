@@ -1,0 +1,118 @@
+"""Qwen-Image's joint attention to text and image, for prompts of different lengths."""
+
+from typing import Any
+
+import torch
+from diffusers.models.transformers.transformer_qwenimage import (
+    QwenImageTransformer2DModel,
+    apply_rotary_emb_qwen,
+)
+from torch import Tensor, nn
+
+from vllm_attn_plugin.functional import padded_attention
+from vllm_attn_plugin.functional.compaction import Compaction
+
+__all__ = ["QwenImageProcessor", "use_unified_attn"]
+
+
+class QwenImageProcessor:
+    """Takes the place of `QwenDoubleStreamAttnProcessor2_0`.
+
+    The padding of a prompt lies between its text and the image. Moving it in front of the text
+    leaves each sample in one piece, so the batch takes one call and the image is not moved.
+    """
+
+    _parallel_config = None  # diffusers sets this for context parallelism.
+
+    def __init__(self, provider: str = "auto") -> None:
+        self.provider = provider
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_hidden_states_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if attention_mask is not None:
+            raise ValueError("Pass encoder_hidden_states_mask; attention_mask is not supported.")
+        if getattr(self._parallel_config, "context_parallel_config", None) is not None:
+            raise ValueError(
+                "With diffusers' context parallelism this processor would attend over one shard "
+                "only. Keep the stock processor for that."
+            )
+        mask, size = encoder_hidden_states_mask, attn.inner_dim // attn.heads
+        image_angles, text_angles = image_rotary_emb or (None, None)
+
+        def heads(
+            states: Tensor, projection: nn.Module, norm: Any = None, angles: Tensor | None = None
+        ) -> Any:
+            rows = projection(states).unflatten(-1, (-1, size))
+            rows = rows if norm is None else norm(rows)
+            return rows if angles is None else apply_rotary_emb_qwen(rows, angles, use_real=False)
+
+        prompts = _without_padding(encoder_hidden_states, mask)
+        text = (
+            heads(prompts, attn.add_q_proj, attn.norm_added_q, text_angles),
+            heads(prompts, attn.add_k_proj, attn.norm_added_k, text_angles),
+            heads(prompts, attn.add_v_proj),
+        )
+        image = (
+            heads(hidden_states, attn.to_q, attn.norm_q, image_angles),
+            heads(hidden_states, attn.to_k, attn.norm_k, image_angles),
+            heads(hidden_states, attn.to_v),
+        )
+        text_out, image_out = joint_attention(text, image, mask, self.provider)
+        image_out = image_out.flatten(2)
+        for layer in attn.to_out:
+            image_out = layer(image_out)
+        return image_out, _without_padding(attn.to_add_out(text_out.flatten(2)), mask)
+
+
+def joint_attention(
+    text: tuple[Tensor, ...], image: tuple[Tensor, ...], mask: Tensor | None, provider: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """The results for text and image, from the query, key and value of each."""
+    lengths = [text[0].shape[1], image[0].shape[1]]
+    compaction = None if mask is None else Compaction(mask, "left")
+    lens = None if compaction is None else compaction.lens + lengths[1]
+    if compaction is not None:
+        text = tuple(compaction.gather(x) for x in text)
+    joint = (torch.cat(pair, dim=1) for pair in zip(text, image, strict=True))
+    out = padded_attention(*joint, q_lens=lens, k_lens=lens, padding_side="left", provider=provider)
+    text_out, image_out = out.split(lengths, dim=1)
+    return text_out if compaction is None else compaction.restore(text_out), image_out
+
+
+def use_unified_attn(transformer: QwenImageTransformer2DModel, provider: str = "auto") -> None:
+    """Set the processor on all blocks, and keep padding out of the model's other layers too."""
+    if not isinstance(transformer, QwenImageTransformer2DModel):
+        raise ValueError(
+            f"Pass a QwenImageTransformer2DModel, such as pipeline.transformer, not a "
+            f"{type(transformer).__name__}."
+        )
+    transformer.set_attn_processor(QwenImageProcessor(provider))
+    if _clear_padding not in transformer._forward_pre_hooks.values():
+        transformer.register_forward_pre_hook(_clear_padding, with_kwargs=True)
+
+
+def _without_padding(states: Tensor, mask: Tensor | None) -> Tensor:
+    """NaN in padding would reach the gradients of any layer that it passed through."""
+    if mask is None:
+        return states
+    if mask.shape != states.shape[:2]:
+        raise ValueError(
+            f"encoder_hidden_states_mask must be {list(states.shape[:2])}, not {list(mask.shape)}."
+        )
+    return torch.where(mask.bool()[..., None], states, 0)
+
+
+def _clear_padding(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+    names = ("hidden_states", "encoder_hidden_states", "encoder_hidden_states_mask")
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    cleared = _without_padding(given[names[1]], given.get(names[2]))
+    if len(args) > 1:
+        return (args[0], cleared, *args[2:]), kwargs
+    return args, {**kwargs, names[1]: cleared}
