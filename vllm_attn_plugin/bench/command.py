@@ -11,10 +11,14 @@ from pathlib import Path
 from vllm_attn_plugin.bench.backends import KNOWN_BACKENDS, OURS, select_backends
 from vllm_attn_plugin.bench.cases import CASE_SETS, select_cases
 from vllm_attn_plugin.bench.errors import UsageError
+from vllm_attn_plugin.bench.results import Report
 from vllm_attn_plugin.bench.table import print_report, show_progress
+from vllm_attn_plugin.bench.training.cases import select_training_cases
 
 SUMMARY = f"Race {OURS} against the other attention backends on this GPU."
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
+TRAINING = "training"
+LOADING = "Loading vLLM and measuring the GPU's memory and matrix rates"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +32,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "(default: those that suit this machine)",
     )
     parser.add_argument(
-        "--cases", choices=CASE_SETS, default="standard", help="the set to run (default: standard)"
+        "--cases",
+        type=str.lower,
+        choices=(*CASE_SETS, TRAINING),
+        default="standard",
+        help=f"the set to run; {TRAINING} races the tensor API against PyTorch (default: standard)",
     )
     parser.add_argument("--only", default="", metavar="TEXT", help="cases with TEXT in their name")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
@@ -63,8 +71,8 @@ def require_drawable(path: Path) -> None:
     require_writable(path)
 
 
-def run(args: argparse.Namespace) -> int:
-    cases = select_cases(args.cases, args.only)
+def prepare(args: argparse.Namespace) -> bool:
+    """Check all that can fail before a run, and tell whether the GPU is AMD's."""
     if args.json:
         require_writable(args.json)
     if args.chart:
@@ -74,17 +82,44 @@ def run(args: argparse.Namespace) -> int:
 
     if not torch.cuda.is_available():
         raise UsageError("PyTorch finds no GPU, and the benchmark needs an NVIDIA or AMD one")
-    backends = select_backends(args.backends, rocm=torch.version.hip is not None)
-
-    show_progress("Loading vLLM and measuring the GPU's memory and matrix rates")
     # vLLM reads these on import; by default it would log its start-up into the table's stream.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    return torch.version.hip is not None
+
+
+def race_backends(args: argparse.Namespace) -> Report:
+    cases = select_cases(args.cases, args.only)
+    backends = select_backends(args.backends, rocm=prepare(args))
+    show_progress(LOADING)
     from vllm_attn_plugin.bench.gpu import measure_gpu
     from vllm_attn_plugin.bench.race import race
 
     report = race(cases, backends, measure_gpu(), args.flash_attn_version, args.json)
     print_report(report)
+    return report
+
+
+def race_training(args: argparse.Namespace) -> Report:
+    if args.backends or args.flash_attn_version:
+        raise UsageError(
+            f"--cases {TRAINING} always races PyTorch's attention, so it takes neither --backends "
+            "nor --flash-attn-version"
+        )
+    cases = select_training_cases(args.only)
+    prepare(args)
+    show_progress(LOADING)
+    from vllm_attn_plugin.bench.gpu import measure_gpu
+    from vllm_attn_plugin.bench.training.race import print_costs, race
+
+    report = race(cases, measure_gpu(), args.json)
+    print_report(report)
+    print_costs(report)
+    return report
+
+
+def run(args: argparse.Namespace) -> int:
+    report = race_training(args) if args.cases == TRAINING else race_backends(args)
     if args.chart and report.cases:
         from vllm_attn_plugin.bench.chart import save_chart
 

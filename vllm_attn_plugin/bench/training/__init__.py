@@ -1,0 +1,1 @@
+"""`vllm-attn bench --cases training`: the tensor API against PyTorch, forward and backward."""
