@@ -36,6 +36,17 @@ def begin(logits: Logits, item: Item, heads: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def tanh(x: tl.tensor, scale: tl.tensor, IN_HARDWARE: tl.constexpr) -> tl.tensor:
+    """Of x * scale. The instruction is good to 11 bits, as float16 is."""
+    if IN_HARDWARE:
+        return tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [x * scale], dtype=tl.float32, is_pure=True, pack=1
+        )
+    else:
+        return 1 - 2 / (tl.exp2(x * (scale * (2 * LOG2_E))) + 1)
+
+
+@triton.jit
 def adjust(
     scores: tl.tensor,
     scale: tl.tensor,
@@ -43,14 +54,14 @@ def adjust(
     heads: tl.tensor,
     positions: tl.tensor,
     keys: tl.tensor,
+    HARDWARE_TANH: tl.constexpr = False,
 ) -> tl.tuple:
     """Cap and bias the scores. Returns them with the factor that still makes them logits.
 
     Without a cap or a bias that factor rides in the exponent's multiply-add, for free.
     """
     if logits.softcap is not None:
-        growth = tl.exp2(scores * (scale * (2 * LOG2_E / logits.softcap))[:, None])
-        scores = 1 - 2 / (growth + 1)  # tanh
+        scores = tanh(scores, (scale / logits.softcap)[:, None], HARDWARE_TANH)
         scale = heads * 0.0 + logits.softcap
     if logits.linear_slopes is not None:
         distance = tl.abs(positions[:, None] - keys[None, :]).to(tl.float32)

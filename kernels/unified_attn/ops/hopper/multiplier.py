@@ -56,7 +56,13 @@ def logits_of(
     start = item.key_begin + tile * scores.shape[1]
     offsets = column_offsets(scores.shape[1], gl.constexpr(scores.type.layout))
     scores, factor = softmax.adjust(
-        scores, rows.scale, layer.logits, rows.heads, rows.positions, start + offsets
+        scores,
+        rows.scale,
+        layer.logits,
+        rows.heads,
+        rows.positions,
+        start + offsets,
+        HARDWARE_TANH=True,
     )
     scores = hide_invisible(scores, layer.work.spans, item, rows.positions, start, offsets, SPEC)
     return scores, factor
