@@ -17,9 +17,10 @@ def general_plugin() -> None:
     register_backend_name()
     # Another vendor's platform replaces the towers' layer itself, and fails if it is taken.
     if not current_platform.is_out_of_tree():
-        from vllm_attn_plugin import towers
+        from vllm_attn_plugin import towers, whisper
 
         towers.register()
+        whisper.register()
 
 
 def platform_plugin() -> str | None:

@@ -1,0 +1,9 @@
+"""A vLLM worker extension that names the builders in use."""
+
+from serving.probe import AttentionProbe
+
+
+class BuilderProbe(AttentionProbe):
+    def builders(self):
+        groups = [group for groups in self.model_runner.attn_groups for group in groups]
+        return sorted(type(group.get_metadata_builder(0)).__name__ for group in groups)

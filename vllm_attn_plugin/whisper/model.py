@@ -1,0 +1,36 @@
+"""vLLM's Whisper, with our processor and our builder of cross attention's metadata."""
+
+from functools import cache
+
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import CrossAttention
+from vllm.model_executor.models.whisper import (
+    WhisperDummyInputsBuilder,
+    WhisperForConditionalGeneration,
+    WhisperProcessingInfo,
+)
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.v1.attention.backend import AttentionBackend, subclass_attention_backend
+
+from vllm_attn_plugin.backend import UnifiedAttentionBackend
+from vllm_attn_plugin.whisper.cross import CrossMetadataBuilder
+from vllm_attn_plugin.whisper.processor import UnifiedWhisperProcessor
+
+
+@cache
+def with_cross_builder(backend: type[AttentionBackend]) -> type[AttentionBackend]:
+    return subclass_attention_backend("Whisper_", backend, CrossMetadataBuilder)
+
+
+@MULTIMODAL_REGISTRY.register_processor(
+    UnifiedWhisperProcessor, info=WhisperProcessingInfo, dummy_inputs=WhisperDummyInputsBuilder
+)
+class UnifiedWhisperForConditionalGeneration(WhisperForConditionalGeneration):
+    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        for layer in self.modules():
+            # vLLM lets the user give cross attention alone to another backend.
+            if isinstance(layer, CrossAttention) and issubclass(
+                layer.attn_backend, UnifiedAttentionBackend
+            ):
+                layer.attn_backend = with_cross_builder(layer.attn_backend)
