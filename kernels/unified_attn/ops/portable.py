@@ -68,12 +68,26 @@ def add_scores(q: tl.tensor, k: tl.tensor, scores: tl.tensor, DTYPE: tl.constexp
 
 @triton.jit
 def add_values(
-    weights: tl.tensor, v: tl.tensor, sums: tl.tensor, decay: tl.tensor, DTYPE: tl.constexpr
-) -> tl.tensor:
-    if v.dtype.is_fp32():  # So does one chain over all keys.
-        return tl.fma(sums, decay[:, None], multiply_add(weights, v, None, DTYPE))
-    else:
-        return multiply_add(weights, v, sums * decay[:, None], DTYPE)
+    weights: tl.tensor,
+    v: tl.tuple,
+    sums: tl.tuple,
+    lost: tl.tuple,
+    decay: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:
+    """The new sums. For float32 values, what their rounding has `lost` goes into the next tile."""
+    new_sums: tl.tuple = ()
+    new_lost: tl.tuple = ()
+    for chunk in tl.static_range(len(v)):
+        if v[chunk].dtype.is_fp32():
+            part = multiply_add(weights, v[chunk], lost[chunk] * decay[:, None], DTYPE)
+            whole = tl.fma(sums[chunk], decay[:, None], part)
+            rest = tl.fma(sums[chunk], decay[:, None], -whole) + part
+        else:
+            whole = multiply_add(weights, v[chunk], sums[chunk] * decay[:, None], DTYPE)
+            rest = lost[chunk]
+        new_sums, new_lost = new_sums + (whole,), new_lost + (rest,)
+    return new_sums, new_lost
 
 
 @triton.jit
@@ -176,7 +190,7 @@ def attend_item(
     peak, total = softmax.begin(logits, item, heads)
     if TILE.rows == 16:  # Warps then divide the keys, and a sum over them needs barriers.
         total = tl.where(offsets[None, :] == 0, total[:, None], 0.0)
-    sums = zero_sums(TILE.rows, SPEC)
+    sums, lost = zero_sums(TILE.rows, SPEC), zero_sums(TILE.rows, SPEC)
     for start in tl.range(item.key_begin, item.key_end, TILE.keys, num_stages=TILE.stages):
         keys = start + offsets
         key_rows, value_rows = kv_rows(kv, item, kv_head, pages, start, offsets, SPEC)
@@ -191,9 +205,7 @@ def attend_item(
         scores = hide_invisible(scores, layer.work.spans, item, positions, start, offsets, SPEC)
         weights, decay, peak, total = softmax.update(scores, factor, peak, total)
 
-        earlier, sums = sums, ()
-        for chunk in tl.static_range(len(v)):
-            sums = sums + (add_values(weights, v[chunk], earlier[chunk], decay, DTYPE),)
+        sums, lost = add_values(weights, v, sums, lost, decay, DTYPE)
 
     norm, lse = softmax.finish(peak, total)
     result = scale_chunks(sums, norm * value_scale)

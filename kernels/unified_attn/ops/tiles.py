@@ -101,7 +101,7 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
     parts = min(2048 // width, 16)
     merges = (
         MergeTile(1, 64, min(width, 32)),
-        MergeTile(1, parts, 32 if width == 64 else width),
+        MergeTile(1, parts, width),
         MergeTile(1, min(parts, 8), width),
         MergeTile(2, max(parts // 4, 2), width),
     )
@@ -144,7 +144,7 @@ def _hopper_builds(geometry: Geometry, size: int) -> tuple[Build, ...]:
             Build(short(64, 3), tall, 4, 4),
             Build(short(64, 3), slim, 4, 5, only_decodes=True),
             Build(short(64, 2), None, 4, 4),
-            Build(short(64, 3), slim, 4, 5, from_units=2, only_decodes=True),
+            Build(short(64, 3), slim, 4, 5, from_units=0.5, only_decodes=True),
         )
     if size <= 128:
         usual, per_sm = short(64, 4 if geometry.fp8 else 3), 3 if size <= 96 else 2

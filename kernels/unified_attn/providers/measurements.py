@@ -29,9 +29,17 @@ MEASUREMENTS = (
     Measurement(
         "sm_90",
         "vision",
-        head_sizes=range(72, 129),
+        head_sizes=range(72, 97),
         from_length=4096,
         case=(4500, 16, 80),
-        microseconds={"triton": 234.6, "flash_attn_3": 223.2},
+        microseconds={"triton": 191.9, "flash_attn_3": 231.3},
+    ),
+    Measurement(
+        "sm_90",
+        "vision",
+        head_sizes=range(104, 129),
+        from_length=4096,
+        case=(7001, 16, 128),
+        microseconds={"triton": 838.8, "flash_attn_3": 726.8},
     ),
 )

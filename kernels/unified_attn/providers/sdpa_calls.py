@@ -70,15 +70,17 @@ def by_hand(
     behind: torch.Tensor,
     scoring: Scoring,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For what the libraries lack: log-sum-exps, soft caps and ALiBi. In float32."""
-    logits = (q.float().reshape(len(k), -1, q.shape[2]) @ k.float().mT).view(*q.shape[:2], -1)
+    """For what the libraries lack: log-sum-exps, soft caps and ALiBi."""
+    # A GPU adds float32 products in one long chain, which errs more than float32 inputs allow.
+    wide = torch.float64 if q.is_cuda and q.dtype == torch.float32 else torch.float32
+    logits = (q.to(wide).reshape(len(k), -1, q.shape[2]) @ k.to(wide).mT).view(*q.shape[:2], -1)
     logits *= scoring.scale
     if scoring.softcap:
         logits = scoring.softcap * torch.tanh(logits / scoring.softcap)
     if scoring.alibi_slopes is not None:
         logits += reference.alibi_bias(behind, scoring.alibi_slopes, scoring.alibi_sqrt)
     logits.masked_fill_(~seen, -math.inf)
-    result = logits.softmax(-1).view(len(k), -1, k.shape[1]) @ v.float()
+    result = logits.softmax(-1).view(len(k), -1, k.shape[1]) @ v.to(wide)
     return result.view(*q.shape[:2], -1), logits.logsumexp(-1)
 
 
