@@ -47,7 +47,7 @@ def last_tokens(inputs, count):
         {"window": 50, "prefix_lens": (30,) * (1 + len(OTHERS))},
         {"window": 20, "spans": ((0, LENGTH - 90, LENGTH - 40),), "alibi": "linear"},
         pytest.param({"cache_dtype": torch.float8_e4m3fn, "size": 128}, marks=pytest.mark.gpu),
-        pytest.param({"dtype": torch.float32}, marks=pytest.mark.gpu),
+        {"dtype": torch.float32},
         pytest.param({"size": 512}, marks=pytest.mark.gpu),
     ],
     ids=lambda options: " ".join(options),

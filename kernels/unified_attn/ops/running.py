@@ -124,11 +124,13 @@ def portable_programs(plan: Plan, build: Build) -> int:
 def merge_tile(plan: Plan) -> MergeTile:
     """Few rows come in many parts, and many rows in few."""
     setup, tokens = plan.storage.setup, plan.batch.tokens
-    many_parts, usual, many_rows, most_rows = setup.tiles.merges
+    many_parts, few_rows, usual, many_rows, most_rows = setup.tiles.merges
     waves = tokens * setup.geometry.query_heads / (MERGES_PER_SM * setup.chip.sms)
     if waves > 1:
         return most_rows if waves > 4 else many_rows
-    return many_parts if tokens * setup.geometry.kv_heads * 32 <= setup.chip.sms else usual
+    if tokens * setup.geometry.kv_heads * 32 <= setup.chip.sms:
+        return many_parts
+    return few_rows if waves < 1 / 16 else usual
 
 
 def _store(

@@ -101,6 +101,7 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
     parts = min(2048 // width, 16)
     merges = (
         MergeTile(1, 64, min(width, 32)),
+        MergeTile(1, parts, 32 if width == 64 else width),
         MergeTile(1, parts, width),
         MergeTile(1, min(parts, 8), width),
         MergeTile(2, max(parts // 4, 2), width),
@@ -111,13 +112,13 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
         chip.sms,
         portable=Split(
             min_keys=128 if size <= 64 else 64,
-            long_keys=1024,
+            long_keys=1536 if geometry.fp8 else 1024,
             waves=2,
             item_keys=192 if geometry.fp8 else 96,
             few_rows=8,
         ),
         hopper=Split(min_keys=512, long_keys=4096, waves=4, item_keys=256, few_rows=rows),
-        shared_stretch=1.5,
+        shared_stretch=1.0,
         brief_keys=(96 << 10) // row_bytes,
         l2_keys=(24 << 20) // row_bytes,
         hopper_rows=rows,
@@ -147,7 +148,7 @@ def _hopper_builds(geometry: Geometry, size: int) -> tuple[Build, ...]:
             Build(short(64, 3), slim, 4, 5, from_units=0.5, only_decodes=True),
         )
     if size <= 128:
-        usual, per_sm = short(64, 4 if geometry.fp8 else 3), 3 if size <= 96 else 2
+        usual, per_sm = short(64, 5 if geometry.fp8 else 3), 3 if size <= 96 else 2
         return (
             Build(usual, tall, 4, per_sm),
             Build(usual if geometry.quantized else short(64, 2), None, 4, per_sm),
@@ -179,7 +180,7 @@ def _hopper_tile(geometry: Geometry, size: int) -> HopperTile | None:
     if size > 64:
         return HopperTile(192, 64, 4, 2, 152)
     if geometry.window and geometry.window <= 256:  # Less of a narrow tile lies outside it.
-        return HopperTile(256, 32, 8, 2, 112)
+        return HopperTile(256, 32, 8, 3, 112)
     return HopperTile(256, 64, 4, 2, 112)
 
 
