@@ -37,6 +37,15 @@ def test_the_plan_decides_which_of_two_launches_works(case, brief):
     inputs.check(inputs.attend(plan=plan))
 
 
+@pytest.mark.parametrize("sequences", [2, 9, 40])
+def test_looking_for_prefixes_changes_no_kernel(sequences):
+    inputs = Inputs(Case(((1, 600),) * sequences, size=16))
+    plain = inputs.batch._replace(keys=inputs.batch.keys._replace(shared=False))
+    searching, not_searching = (kernels.plan(inputs.geometry, b) for b in (inputs.batch, plain))
+    assert searching.shares
+    assert (searching.build, searching.rival) == (not_searching.build, not_searching.rival)
+
+
 @pytest.mark.parametrize("programs", [1, 3, 1000])
 def test_any_number_of_programs_does_all_the_work_again_and_again(programs, monkeypatch):
     inputs = Inputs(Case(((1, 600), (1, 20), (20, 50))))

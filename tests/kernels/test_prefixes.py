@@ -20,7 +20,7 @@ NESTED = Case(
 
 def run(case):
     inputs = Inputs(case)
-    # So few rows would not get a tall tile, and would read a prefix once for every 16.
+    # So small a batch may not get a tall tile, and would read a prefix once for every 16.
     plan = inputs.plan_with(build=setup_for(inputs.geometry, DEVICE).tiles.builds[0])
     inputs.check(inputs.attend(plan=plan))
     return sum(item.key_end - item.key_begin for item in items_of(plan))
@@ -43,6 +43,12 @@ def test_nested_prefixes_are_read_once():
 )
 def test_sharing_with_other_features(options):
     run(replace(NESTED, **options))
+
+
+def test_a_build_without_a_tall_tile_shares_too():
+    inputs = Inputs(replace(NESTED, heads=(8, 1)))
+    build = setup_for(inputs.geometry, DEVICE).tiles.builds[0]._replace(tall=None)
+    inputs.check(inputs.attend(plan=inputs.plan_with(build=build)))
 
 
 def test_many_groups_in_any_order():

@@ -103,7 +103,7 @@ def choose_kernels(batch: Batch, storage: Storage) -> Plan:
     if geometry.invariant:  # One kernel, with one tile, does everything.
         hopper = only_hopper = tiles.hopper is not None
 
-    build, rival = choose_builds(batch, storage, shares, merges)
+    build, rival = choose_builds(batch, storage, merges)
     store = Store.BEFORE
     if hopper:
         if batch.whole_prompts and can_store_beside(geometry):
@@ -126,19 +126,15 @@ def choose_kernels(batch: Batch, storage: Storage) -> Plan:
     )
 
 
-def choose_builds(
-    batch: Batch, storage: Storage, shares: bool, merges: bool
-) -> tuple[Build, Build | None]:
+def choose_builds(batch: Batch, storage: Storage, merges: bool) -> tuple[Build, Build | None]:
+    """The search for prefixes has no say, so that it costs a batch without any nothing here."""
     geometry, tiles = storage.setup.geometry, storage.setup.tiles
     group, brief = geometry.group, tiles.brief
     units_per_sm = batch.sequences * geometry.kv_heads / storage.setup.chip.sms
     decodes = batch.max_query_len * group <= SHORT_ROWS
-    # Reading a prefix twice costs less than a build that could read it once.
-    needs_tall = not decodes or (shares and batch.tokens * group > 2 * SHORT_ROWS)
     for build in reversed(tiles.builds):
-        if units_per_sm >= build.from_units and (build.tall or not needs_tall):
-            if decodes or not build.only_decodes:
-                break
+        if units_per_sm >= build.from_units and (decodes or build.suits_prompts):
+            break
     if brief is None or units_per_sm < brief.from_units:
         return build, None
     if batch.max_query_len * group <= brief.rows:

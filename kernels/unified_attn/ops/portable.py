@@ -91,6 +91,15 @@ def add_values(
 
 
 @triton.jit
+def with_lost(sums: tl.tuple, lost: tl.tuple) -> tl.tuple:
+    """A masked tile adds them too, so without this a prompt and a decode would differ."""
+    whole: tl.tuple = ()
+    for chunk in tl.static_range(len(sums)):
+        whole = whole + (sums[chunk] + lost[chunk],)
+    return whole
+
+
+@triton.jit
 def load_queries(rows: tl.tensor, live: tl.tensor, scale: tl.tensor, SPEC: Spec) -> tl.tuple:
     if SPEC.fp8:
         chunks = fp8.load_query(rows, live, SPEC.key_size)
@@ -207,6 +216,8 @@ def attend_item(
 
         sums, lost = add_values(weights, v, sums, lost, decay, DTYPE)
 
+    if layer.query.base.dtype.element_ty.is_fp32():
+        sums = with_lost(sums, lost)
     norm, lse = softmax.finish(peak, total)
     result = scale_chunks(sums, norm * value_scale)
     if SPEC.fp8:

@@ -22,7 +22,10 @@ class Tile(NamedTuple):
 
 
 class Build(NamedTuple):
-    """One build of the portable kernel. Items take its short tile if they fit it."""
+    """One build of the portable kernel. Items take its short tile if they fit it.
+
+    Without a tall tile, it reads a shared prefix once for every 16 rows.
+    """
 
     short: Tile | None
     tall: Tile | None
@@ -34,6 +37,10 @@ class Build(NamedTuple):
     @property
     def rows(self) -> int:
         return self.tall.rows if self.tall else SHORT_ROWS
+
+    @property
+    def suits_prompts(self) -> bool:
+        return self.tall is not None and not self.only_decodes
 
 
 class HopperTile(NamedTuple):
@@ -93,7 +100,7 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles:
         brief = _brief_build(geometry, size)
     else:
         general, hopper = _fitted_build(geometry, size, chip), None
-        builds = (general, general._replace(tall=None))
+        builds = _with_one_for_few_decodes(general, general.short)
     if geometry.invariant or not geometry.paged:
         builds = (builds[0]._replace(short=None),)
 
@@ -143,19 +150,19 @@ def _hopper_builds(geometry: Geometry, size: int) -> tuple[Build, ...]:
     if size <= 64:
         return (
             Build(short(64, 3), tall, 4, 4),
-            Build(short(64, 3), slim, 4, 5, only_decodes=True),
             Build(short(64, 2), None, 4, 4),
             Build(short(64, 3), slim, 4, 5, from_units=0.5, only_decodes=True),
         )
     if size <= 128:
         usual, per_sm = short(64, 5 if geometry.fp8 else 3), 3 if size <= 96 else 2
-        return (
-            Build(usual, tall, 4, per_sm),
-            Build(usual if geometry.quantized else short(64, 2), None, 4, per_sm),
-            Build(usual, tall, 4, per_sm, from_units=0.2),
-            Build(short(64, 3), slim, 4, 3, from_units=7),
-        )
-    return Build(short(32, 3), Tile(64, 32, 2), 4, 2), Build(short(32, 3), None, 4, 2)
+        for_few = usual if geometry.quantized else short(64, 2)
+        builds = _with_one_for_few_decodes(Build(usual, tall, 4, per_sm), for_few)
+        return *builds, Build(short(64, 3), slim, 4, 3, from_units=7)
+    return _with_one_for_few_decodes(Build(short(32, 3), Tile(64, 32, 2), 4, 2), short(32, 3))
+
+
+def _with_one_for_few_decodes(general: Build, short: Tile | None) -> tuple[Build, ...]:
+    return general, general._replace(short=short, tall=None), general._replace(from_units=0.2)
 
 
 def _brief_build(geometry: Geometry, size: int) -> Build | None:
