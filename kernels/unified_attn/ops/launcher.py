@@ -3,6 +3,7 @@
 Encoders and prefills run eagerly, so that time is paid for every layer.
 """
 
+import gc
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -62,12 +63,16 @@ class Launcher:
     @contextmanager
     def compiling_side_by_side(self) -> Iterator[None]:
         """Launches inside run nothing, and compile in threads."""
-        self.only_compiling = True
+        self.only_compiling, collecting = True, gc.isenabled()
+        # On Python 3.11, `ast.parse` can fail if a collection lets another thread parse.
+        gc.disable()
         try:
             with ThreadPoolExecutor(COMPILERS) as pool, AsyncCompileMode(pool):
                 yield
         finally:
             self.only_compiling = False
+            if collecting:
+                gc.enable()
 
     def __call__(
         self, kernel: Any, variant: Hashable, programs: int, *arguments: Any, **options: Any
