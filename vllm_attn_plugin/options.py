@@ -26,15 +26,16 @@ def provider_for(
 ) -> Provider:
     """The prepared provider of one layer."""
     name = requested(config, component)
-    refusal = f"{BACKEND_NAME} cannot run {component} attention on {name}"
+    refusal = f"{BACKEND_NAME} cannot run {component} attention on"
     try:
         provider = choice.choose(name, component, geometry, scoring, device).provider
     except ValueError as error:
-        raise ValueError(f"{refusal}. {error}") from None
+        raise ValueError(f"{refusal} {name}. {error}") from None
     # The other components tell vLLM through their builder, and it captures less.
     graphed_tower = component == "vision" and config.compilation_config.cudagraph_mm_encoder
     if graphed_tower and provider.GRAPHS is Graphs.NEVER:
-        raise ValueError(f"{refusal} in a CUDA graph. Choose auto, or drop cudagraph_mm_encoder.")
+        way_out = "Choose triton, or drop cudagraph_mm_encoder."
+        raise ValueError(f"{refusal} {provider.NAME} in a CUDA graph. {way_out}")
     announce(component, provider.NAME)
     return provider
 

@@ -3,15 +3,10 @@
 import pytest
 import torch
 from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
-from vllm.distributed import (
-    destroy_distributed_environment,
-    destroy_model_parallel,
-    init_distributed_environment,
-    initialize_model_parallel,
-)
 from vllm.model_executor.models.qwen2_5_vl import Qwen2_5_VisionTransformer
 
 from attention_case import DEVICE, GPU
+from one_rank import one_rank
 from unified_attn.providers import triton as kernels
 
 pytestmark = pytest.mark.skipif(GPU, reason="the peer here is vLLM's float32 attention on the CPU")
@@ -28,13 +23,9 @@ IMAGES = [[1, 10, 12], [1, 4, 6]]  # In patches; the first ends in part-filled w
 
 
 @pytest.fixture
-def one_rank(config, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
-    initialize_model_parallel()
-    yield
-    destroy_model_parallel()
-    destroy_distributed_environment()
+def groups(config, tmp_path):
+    with one_rank(tmp_path):
+        yield
 
 
 def embed_images():
@@ -49,7 +40,7 @@ def embed_images():
         return tower(torch.randn(144, 3 * 2 * 14 * 14, device=DEVICE), IMAGES)
 
 
-@pytest.mark.usefixtures("one_rank")
+@pytest.mark.usefixtures("groups")
 def test_qwen_vl_gives_the_same_embeddings(config, monkeypatch):
     torch.set_default_dtype(torch.float32)
     sequences, attend = [], kernels.attend

@@ -21,6 +21,16 @@ async def test_triton_kernels_serve_a_clip_even_without_a_gpu(tmp_path):
         assert server.take_layers_run() == whisper_layers("triton")
 
 
+@pytest.mark.gpu
+async def test_a_graphed_encoder_and_a_full_batch_keep_the_transcripts(tmp_path):
+    model, options = "openai/whisper-tiny", ["--dtype=float32", "-cc.cudagraph_mm_encoder=true"]
+    expected = [greedy_transcript(model, clip) for clip in SENTENCES]
+    with probed_server(model, tmp_path, *options, "--max-num-seqs=32") as server:
+        assert "Encoder CUDA graph capture complete" in server.log.read_text()
+        assert await server.transcribe(SENTENCES[0]) == expected[0]
+        assert await asyncio.gather(*map(server.transcribe, [*SENTENCES] * 24)) == expected * 24
+
+
 @pytest.mark.skipif(
     os.environ.get("UNIFIED_ATTN_TEST_LARGE") != "1",
     reason="downloads 1.6 GB; set UNIFIED_ATTN_TEST_LARGE=1 to run it",

@@ -17,6 +17,7 @@ from vllm_attn_plugin.registration import cpu_requested
 SWITCH = "UNIFIED_ATTN_WHISPER"
 STOCK = "WhisperForConditionalGeneration"
 OURS = "UnifiedWhisperForConditionalGeneration"
+SCHEDULER = f"{__name__}.admission.grouping_scheduler"
 
 logger = init_logger("vllm.unified_attn")
 
@@ -31,6 +32,8 @@ class ChooseWhisper(VerifyAndUpdateConfig):
         selected = cpu_requested() if backend is None else backend.name == BACKEND_NAME
         if selected and switched_on() and stock_model_serves(vllm_config):
             vllm_config.model_config.hf_config.architectures = [OURS]
+            scheduling = vllm_config.scheduler_config
+            scheduling.scheduler_cls = scheduling.scheduler_cls or SCHEDULER
             logger.info("%s: Whisper's host work is tuned. %s=0 undoes it.", BACKEND_NAME, SWITCH)
 
 

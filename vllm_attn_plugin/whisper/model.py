@@ -1,4 +1,4 @@
-"""vLLM's Whisper, with our processor and our builder of cross attention's metadata."""
+"""vLLM's Whisper, with our processor, cross-attention builder and encoder graphs."""
 
 from functools import cache
 
@@ -14,6 +14,7 @@ from vllm.v1.attention.backend import AttentionBackend, subclass_attention_backe
 
 from vllm_attn_plugin.backend import UnifiedAttentionBackend
 from vllm_attn_plugin.whisper.cross import CrossMetadataBuilder
+from vllm_attn_plugin.whisper.encoder_graphs import EncoderGraphs
 from vllm_attn_plugin.whisper.processor import UnifiedWhisperProcessor
 
 
@@ -25,7 +26,7 @@ def with_cross_builder(backend: type[AttentionBackend]) -> type[AttentionBackend
 @MULTIMODAL_REGISTRY.register_processor(
     UnifiedWhisperProcessor, info=WhisperProcessingInfo, dummy_inputs=WhisperDummyInputsBuilder
 )
-class UnifiedWhisperForConditionalGeneration(WhisperForConditionalGeneration):
+class UnifiedWhisperForConditionalGeneration(WhisperForConditionalGeneration, EncoderGraphs):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         for layer in self.modules():

@@ -1,0 +1,53 @@
+"""Admit queued clips in groups.
+
+A step that admits a clip runs the encoder, and then the whole batch, without graphs. Under load
+some clip ends in nearly every step, so refilling each seat at once would leave graphs unused.
+"""
+
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+
+SEATS_PER_HELD_SEAT = 8  # So the batch stays at least seven eighths full.
+MAX_HELD_STEPS = 32  # A free seat does not wait for long transcripts to end.
+
+
+class GroupingScheduler(Scheduler):
+    """Sets, step by step, how many requests may run. Which ones do is left to vLLM."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        frames = self.vllm_config.model_config.hf_config.max_source_positions
+        self.clips_per_step = self.max_num_encoder_input_tokens // frames
+        self.max_seats: int = self.max_num_active_reqs
+        self.seats = self.max_seats  # Fewer if the cache fills up first.
+        self.held_steps = 0
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        running, waiting = self.get_request_counts()
+        group = min(waiting, self.clips_per_step, running // SEATS_PER_HELD_SEAT)
+        hold = self.seats - running < group and self.held_steps < MAX_HELD_STEPS
+        self.held_steps = self.held_steps + 1 if hold and running < self.seats else 0
+        # Without a limit, vLLM would try every queued clip after the encoder's budget is spent.
+        admitted = 0 if hold else self.clips_per_step
+        self.max_num_active_reqs = min(running + admitted, self.max_seats)
+
+        output = super().schedule(throttle_prefills)
+        if self.prefill_kv_stopped:
+            self.seats = len(self.running)
+        elif not hold and len(self.running) >= self.seats:  # The cache may have room again.
+            self.seats = self.max_seats
+        return output
+
+
+class AsyncGroupingScheduler(GroupingScheduler, AsyncScheduler):
+    pass
+
+
+def grouping_scheduler(vllm_config: VllmConfig, **arguments: Any) -> GroupingScheduler:
+    """Stands in for a class: one must be named before vLLM decides on async scheduling."""
+    overlaps = vllm_config.scheduler_config.async_scheduling
+    return (AsyncGroupingScheduler if overlaps else GroupingScheduler)(vllm_config, **arguments)
