@@ -1,5 +1,5 @@
 import os
-
+from unittest import mock
 import pytest
 import torch
 
@@ -7,6 +7,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
     os.environ.setdefault("UNIFIED_ATTN_CPU", "1")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def restored_environment():
+    """Commands run in this process set vLLM's log level, which later servers would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def pytest_configure(config):
