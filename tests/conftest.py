@@ -1,5 +1,8 @@
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
+
 import pytest
 import torch
 
@@ -14,6 +17,15 @@ def restored_environment():
     """Commands run in this process set vLLM's log level, which later servers would inherit."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """Calls a function in a new process: this one may have defined kernels for the interpreter."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""):
+            pool.submit(int).result()
+        yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
 
 
 def pytest_configure(config):

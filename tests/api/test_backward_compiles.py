@@ -1,8 +1,5 @@
 """The backward kernels compile for chips that are not here, and fit them. Nothing is run."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 
@@ -10,22 +7,11 @@ from backward_compile import compile_backward
 from offline_compile import CHIPS
 
 
-@pytest.fixture(scope="module")
-def compiler():
-    """A process of its own, since this one may have defined the kernels for the interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as environment:
-            environment.setenv("TRITON_INTERPRET", "0")
-            environment.setenv("CUDA_VISIBLE_DEVICES", "")
-            pool.submit(int).result()
-        yield lambda *case: pool.submit(compile_backward, *case).result()
-
-
 @pytest.mark.parametrize(
     ("size", "kernel"), [(64, "hopper"), (80, "hopper"), (128, "hopper"), (256, "keys")]
 )
 def test_sm_90_variants_fit_and_hardly_spill(compiler, size, kernel):
-    compiled = compiler("sm_90", size, torch.bfloat16)
+    compiled = compiler(compile_backward, "sm_90", size, torch.bfloat16)
     assert f"attention_backward_{kernel}" in {name for name, _, _ in compiled}
     for name, shared, spilled in compiled:
         assert shared <= CHIPS["sm_90"].shared_memory, name
@@ -35,7 +21,7 @@ def test_sm_90_variants_fit_and_hardly_spill(compiler, size, kernel):
 @pytest.mark.parametrize(("size", "dtype"), [(128, torch.float16), (512, torch.float32)], ids=str)
 @pytest.mark.parametrize("chip", ["sm_75", "sm_86", "sm_100", "gfx942", "gfx1100"])
 def test_other_chips_have_the_shared_memory(compiler, chip, size, dtype):
-    compiled = compiler(chip, size, dtype)
+    compiled = compiler(compile_backward, chip, size, dtype)
     # Where no tile fits, plain PyTorch takes over.
     assert bool(compiled) != (size == 512 and chip in ("sm_75", "sm_86"))
     for name, shared, _ in compiled:

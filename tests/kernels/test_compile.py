@@ -1,8 +1,5 @@
 """The kernels compile for chips that are not here, and fit them. Nothing is run."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 
@@ -11,17 +8,6 @@ from offline_compile import CHIPS, compile_all
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # A few registers' worth may be parked outside the inner loop; more is a cliff.
 SPILL_LIMIT = 64
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    """A process of its own, since this one may have defined the kernels for the interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as environment:
-            environment.setenv("TRITON_INTERPRET", "0")
-            environment.setenv("CUDA_VISIBLE_DEVICES", "")
-            pool.submit(int).result()
-        yield lambda chip, case: pool.submit(compile_all, chip, **case).result()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +23,7 @@ def compiler():
     ids=str,
 )
 def test_sm_90_variants_fit_and_hardly_spill(compiler, case):
-    compiled = compiler("sm_90", {"dtype": BF16, "heads": (8, 2), **case})
+    compiled = compiler(compile_all, "sm_90", dtype=BF16, heads=(8, 2), **case)
     assert {"attention_portable", "attention_hopper"} <= {name for name, _, _ in compiled}
     for name, shared, spilled in compiled:
         assert shared <= CHIPS["sm_90"].shared_memory, name
@@ -53,7 +39,7 @@ def test_sm_90_variants_fit_and_hardly_spill(compiler, case):
     ids=str,
 )
 def test_features_compile_for_sm_90(compiler, case):
-    for name, shared, _ in compiler("sm_90", {"dtype": BF16, "size": 128, **case}):
+    for name, shared, _ in compiler(compile_all, "sm_90", dtype=BF16, size=128, **case):
         assert shared <= CHIPS["sm_90"].shared_memory, name
 
 
@@ -68,7 +54,7 @@ def test_features_compile_for_sm_90(compiler, case):
     ],
 )
 def test_each_fp8_format_compiles(compiler, chip, cache_dtype):
-    for name, shared, _ in compiler(chip, {"dtype": BF16, "cache_dtype": cache_dtype}):
+    for name, shared, _ in compiler(compile_all, chip, dtype=BF16, cache_dtype=cache_dtype):
         assert shared <= CHIPS[chip].shared_memory, name
 
 
@@ -79,5 +65,5 @@ def test_each_fp8_format_compiles(compiler, chip, cache_dtype):
 )
 @pytest.mark.parametrize("chip", CHIPS)
 def test_every_chip_has_the_shared_memory(compiler, chip, case):
-    for name, shared, _ in compiler(chip, case):
+    for name, shared, _ in compiler(compile_all, chip, **case):
         assert shared <= CHIPS[chip].shared_memory, name
