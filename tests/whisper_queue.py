@@ -3,7 +3,6 @@
 Run as a script, it prints the figures of docs/whisper.md.
 """
 
-import time
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -53,7 +52,6 @@ class Log:
     encoded: list = field(default_factory=list)
     admitted_at: dict = field(default_factory=dict)
     tokens: dict = field(default_factory=dict)
-    seconds: float = 0.0
 
     @property
     def eager_steps(self):
@@ -65,7 +63,7 @@ def serve(scheduler, lengths, arrivals=None):
     clips = deque(zip(arrivals or [0] * len(lengths), map(clip, enumerate(lengths)), strict=True))
     log, in_flight = Log(), deque()
     while clips or scheduler.has_unfinished_requests():
-        step, started = len(log.running), time.thread_time()
+        step = len(log.running)
         assert step < 100_000, "the queue is stuck"
         while clips and clips[0][0] <= step:
             scheduler.add_request(clips.popleft()[1])
@@ -73,7 +71,6 @@ def serve(scheduler, lengths, arrivals=None):
         if len(in_flight) > scheduler.scheduler_config.async_scheduling:
             for name in finish(scheduler, in_flight.popleft()):
                 log.tokens[name] = log.tokens.get(name, 0) + 1
-        log.seconds += time.thread_time() - started
         log.running.append(len(plan.num_scheduled_tokens))
         log.encoded.append(len(plan.scheduled_encoder_inputs))
         for name in plan.scheduled_encoder_inputs:
@@ -106,5 +103,5 @@ if __name__ == "__main__":
             log = serve(scheduler_for(stock, max_num_batched_tokens=budget), varied_lengths(640))
             print(
                 f"budget {budget}, {'vLLM' if stock else 'ours'}: {len(log.running)} steps, "
-                f"{log.eager_steps} eager, {log.seconds / 640 * 1000:.2f} ms a clip"
+                f"{log.eager_steps} eager"
             )

@@ -11,7 +11,7 @@ from vllm.model_executor.models import ModelRegistry
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from serving.clips import SAMPLE_RATE, SPEECH
-from vllm_attn_plugin.whisper import OURS, STOCK, SWITCH, ChooseWhisper
+from vllm_attn_plugin.whisper import OURS, SCHEDULER, STOCK, SWITCH, ChooseWhisper
 from vllm_attn_plugin.whisper.log_mel import LogMel
 
 TINY = "openai/whisper-tiny"
@@ -44,6 +44,7 @@ def undecided(stock):
 
 def test_the_switch_decides_for_each_engine_of_a_process(ours, stock):
     assert (served_by(ours), served_by(stock)) == (OURS, STOCK)
+    assert [c.scheduler_config.scheduler_cls for c in (ours, stock)] == [SCHEDULER, None]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Less host work around Whisper. With UNIFIED_ATTN selected, a subclass serves the model."""
+"""Less host work around Whisper. With UNIFIED_ATTN selected, subclasses serve and schedule it."""
 
 import os
 
