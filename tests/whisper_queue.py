@@ -3,12 +3,11 @@
 Run as a script, it prints the figures of docs/whisper.md.
 """
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import torch
 from vllm import SamplingParams
-from vllm.engine.arg_utils import EngineArgs
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
 from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager, FullAttentionManager
@@ -16,6 +15,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
+
+from whisper_config import config_for
 
 PAGE = 16
 SPEC = AttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=64, dtype=torch.float16)
@@ -27,8 +28,7 @@ LAYERS = {
 
 def scheduler_for(stock=False, overlapped=True, pages=30_000, **options):
     options = {"max_num_seqs": 128, "max_num_batched_tokens": 8192, "block_size": PAGE} | options
-    arguments = EngineArgs("openai/whisper-tiny", attention_backend="UNIFIED_ATTN", **options)
-    config = arguments.create_engine_config()
+    config = config_for(**options)
     config.scheduler_config.async_scheduling = overlapped  # The CPU platform turns it off.
     if stock:
         config.scheduler_config.scheduler_cls = None
@@ -51,7 +51,7 @@ class Log:
     running: list = field(default_factory=list)
     encoded: list = field(default_factory=list)
     admitted_at: dict = field(default_factory=dict)
-    tokens: dict = field(default_factory=dict)
+    tokens: Counter = field(default_factory=Counter)
 
     @property
     def eager_steps(self):
@@ -60,7 +60,8 @@ class Log:
 
 def serve(scheduler, lengths, arrivals=None):
     """Clip `i` arrives before step `arrivals[i]`, or at once, and has `lengths[i]` tokens."""
-    clips = deque(zip(arrivals or [0] * len(lengths), map(clip, enumerate(lengths)), strict=True))
+    requests = [clip(number, length) for number, length in enumerate(lengths)]
+    clips = deque(zip(arrivals or [0] * len(lengths), requests, strict=True))
     log, in_flight = Log(), deque()
     while clips or scheduler.has_unfinished_requests():
         step = len(log.running)
@@ -69,8 +70,7 @@ def serve(scheduler, lengths, arrivals=None):
             scheduler.add_request(clips.popleft()[1])
         in_flight.append(plan := scheduler.schedule())
         if len(in_flight) > scheduler.scheduler_config.async_scheduling:
-            for name in finish(scheduler, in_flight.popleft()):
-                log.tokens[name] = log.tokens.get(name, 0) + 1
+            log.tokens.update(finish(scheduler, in_flight.popleft()))
         log.running.append(len(plan.num_scheduled_tokens))
         log.encoded.append(len(plan.scheduled_encoder_inputs))
         for name in plan.scheduled_encoder_inputs:
@@ -78,8 +78,7 @@ def serve(scheduler, lengths, arrivals=None):
     return log
 
 
-def clip(numbered_length):
-    number, length = numbered_length
+def clip(number, length):
     audio = MultiModalFeatureSpec(None, "audio", str(number), PlaceholderRange(0, 1500))
     sampling = SamplingParams(max_tokens=length, temperature=0)
     return Request(str(number), [1, 2, 3, 4], sampling, None, mm_features=[audio])

@@ -5,7 +5,6 @@ import pickle
 import pytest
 import torch
 from vllm.config import AttentionConfig
-from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_cls
 from vllm.model_executor.models import ModelRegistry
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -13,12 +12,7 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from serving.clips import SAMPLE_RATE, SPEECH
 from vllm_attn_plugin.whisper import OURS, SCHEDULER, STOCK, SWITCH, ChooseWhisper
 from vllm_attn_plugin.whisper.log_mel import LogMel
-
-TINY = "openai/whisper-tiny"
-
-
-def config_for(**options):
-    return EngineArgs(TINY, attention_backend="UNIFIED_ATTN", **options).create_engine_config()
+from whisper_config import config_for
 
 
 def served_by(config):

@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_leaves
 from transformers import WhisperFeatureExtractor
 from vllm.config import set_current_vllm_config
 from vllm.distributed.parallel_state import graph_capture
-from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models.interfaces import supports_encoder_cudagraph
 from vllm.v1.worker import encoder_cudagraph
@@ -18,6 +17,7 @@ from attention_case import DEVICE, GPU
 from one_rank import one_rank
 from serving.clips import SENTENCES
 from vllm_attn_plugin.whisper.log_mel import LogMel
+from whisper_config import config_for
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -51,12 +51,10 @@ def recorded_graphs():
 
 @pytest.fixture(scope="module")
 def graphs(tmp_path_factory):
-    config = EngineArgs(
-        "openai/whisper-tiny",
-        attention_backend="UNIFIED_ATTN",
+    config = config_for(
         max_num_batched_tokens=8192,
         compilation_config={"cudagraph_mm_encoder": GPU},  # The CPU would refuse it.
-    ).create_engine_config()
+    )
     with set_current_vllm_config(config), one_rank(tmp_path_factory.mktemp("rank")):
         model = get_model(vllm_config=config)
         assert supports_encoder_cudagraph(model)
