@@ -8,9 +8,9 @@ from diffusers.models.transformers.transformer_qwenimage import (
     apply_rotary_emb_qwen,
 )
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from vllm_attn_plugin.functional import padded_attention
-from vllm_attn_plugin.functional.compaction import Compaction
 
 __all__ = ["QwenImageProcessor", "use_unified_attn"]
 
@@ -76,14 +76,11 @@ def joint_attention(
 ) -> tuple[Tensor, Tensor]:
     """The results for text and image, from the query, key and value of each."""
     lengths = [text[0].shape[1], image[0].shape[1]]
-    compaction = None if mask is None else Compaction(mask, "left")
-    lens = None if compaction is None else compaction.lens + lengths[1]
-    if compaction is not None:
-        text = tuple(compaction.gather(x) for x in text)
+    real = None if mask is None else pad(mask.bool(), (0, lengths[1]), value=True)
     joint = (torch.cat(pair, dim=1) for pair in zip(text, image, strict=True))
-    out = padded_attention(*joint, q_lens=lens, k_lens=lens, padding_side="left", provider=provider)
+    out = padded_attention(*joint, q_mask=real, k_mask=real, provider=provider)
     text_out, image_out = out.split(lengths, dim=1)
-    return text_out if compaction is None else compaction.restore(text_out), image_out
+    return text_out, image_out
 
 
 def use_unified_attn(transformer: QwenImageTransformer2DModel, provider: str = "auto") -> None:

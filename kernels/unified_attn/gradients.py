@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from unified_attn import reference
+from unified_attn.places import IN_ORDER, Places, gather, scatter
 from unified_attn.problem import Geometry, Scoring
 
 # Queries go in chunks whose logits have at most this many elements, so memory stays linear.
@@ -26,6 +27,7 @@ class Forward(NamedTuple):
     table: torch.Tensor  # The rows of an `ops.offsets.Table`.
     max_query_len: int  # These two only guide the choice of kernels.
     max_kv_len: int
+    places: Places = IN_ORDER
 
 
 class Gradients(NamedTuple):
@@ -43,7 +45,11 @@ def sink_gradients(sinks: torch.Tensor, lse: torch.Tensor, delta: torch.Tensor) 
 
 
 def gradients(forward: Forward, out_grad: torch.Tensor, lse_grad: torch.Tensor | None) -> Gradients:
-    inputs = (forward.query, forward.key, forward.value)
+    places = forward.places
+    sides = (places.query, places.key, places.key)
+    inputs = list(map(gather, (forward.query, forward.key, forward.value), sides))
+    out, out_grad = (gather(x, places.query) for x in (forward.out, out_grad))
+    forward = forward._replace(query=inputs[0], key=inputs[1], value=inputs[2], out=out)
     delta = torch.zeros_like(forward.lse) if lse_grad is None else -lse_grad
     query, key, value = (x.new_zeros(x.shape, dtype=torch.float32) for x in inputs)
     sums = Gradients(query, key, value, delta)
@@ -61,8 +67,9 @@ def gradients(forward: Forward, out_grad: torch.Tensor, lse_grad: torch.Tensor |
             begin = max(own_key - reach + 1, first_key)
             columns = slice(begin, max(min(last_seen + 1, first_key + keys), begin))
             _add_chunk(forward, out_grad, rows, columns, own_key - begin, sums)
-    dtype = forward.geometry.dtype
-    return Gradients(query.to(dtype), key.to(dtype), value.to(dtype), delta.T)
+    rounded = (x.to(forward.geometry.dtype) for x in (query, key, value))
+    query, key, value = map(scatter, rounded, sides)
+    return Gradients(query, key, value, delta.T)
 
 
 def _add_chunk(

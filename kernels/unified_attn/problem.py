@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from unified_attn.places import IN_ORDER, Places
+
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
 HEAD_SIZES = range(8, 513, 8)
@@ -127,6 +129,7 @@ class Batch(NamedTuple):
     prefix_lens: torch.Tensor | None = None  # int32 [sequences]
     # True only if no sequence has cached keys. Attention then need not wait for the cache write.
     whole_prompts: bool = False
+    places: Places = IN_ORDER  # For packed keys and the triton provider only.
 
 
 class Cache(NamedTuple):

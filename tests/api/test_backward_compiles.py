@@ -8,7 +8,7 @@ from offline_compile import CHIPS
 
 
 @pytest.mark.parametrize(
-    ("size", "kernel"), [(64, "hopper"), (80, "hopper"), (128, "hopper"), (256, "keys")]
+    ("size", "kernel"), [(64, "hopper"), (80, "hopper"), (128, "hopper"), (256, "wide")]
 )
 def test_sm_90_variants_fit_and_hardly_spill(compiler, size, kernel):
     compiled = compiler(compile_backward, "sm_90", size, torch.bfloat16)

@@ -70,7 +70,9 @@ def test_rows_of_no_sequence_get_zeros(provider):
         assert not rows.any()
 
 
-@pytest.mark.parametrize("size", [8, 64, 72, 128, 256, 512, *([80, 96, 192] if GPU else [])])
+@pytest.mark.parametrize(
+    "size", [8, 64, 72, 128, 256, 512, *([80, 96, 136, 192, 200] if GPU else [])]
+)
 def test_head_sizes(size):
     check_packed(LONG if GPU else (17,), heads=(2, 1), size=size, causal=True)
 
@@ -110,6 +112,19 @@ def test_padding_in_the_middle(provider, causal):
     real = integers([[1, 1, 0, 0, 1, 1, 1, 1], [1] * 8, [0] * 8, [0, 1, 0, 1, 0, 1, 1, 0]])
     problem = Problem.padded(real, real, causal=causal)
     problem.check(padded_attention, q_mask=real, k_mask=real, provider=provider)
+
+
+@pytest.mark.parametrize("size", [64, 80, 128, 256] if GPU else [16])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_scattered_queries_and_keys(side, size):
+    generator = torch.Generator().manual_seed(0)
+    q_mask, k_mask = (
+        (torch.rand(3, width, generator=generator) < 0.7).to(DEVICE)
+        for width in ((1300, 1701) if GPU else (50, 101))
+    )
+    problem = Problem.padded(q_mask, k_mask, size=size, causal=True, sinks=True)
+    masks = {"q_mask": q_mask, "k_mask": k_mask}
+    problem.check(padded_attention, padding_side=side, provider="triton", **masks)
 
 
 @pytest.mark.parametrize("queries", [4, 16])
@@ -160,7 +175,7 @@ def test_nothing_to_attend(provider, queries, keys):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 80, 128])
+@pytest.mark.parametrize("size", [64, 80, 128, 256])
 @pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": 200, "softcap": 9.0}], ids=str)
 def test_more_units_than_programs(size, mask):
     check_packed(

@@ -9,6 +9,7 @@ import torch
 import stand_ins
 from attention_case import DEVICE, GPU, HALF, integers
 from gradient_case import Problem, mask_of, offsets
+from unified_attn.places import from_mask
 from vllm_attn_plugin.functional import packed_attention, padded_attention, paged_attention
 from vllm_attn_plugin.functional.checks import UNKNOWN, Options
 
@@ -31,10 +32,13 @@ def fresh_start():
 def test_opcheck(provider, layout):
     if layout == "packed":
         tensors = (randn(7, 2, 16), randn(9, 1, 16), randn(9, 1, 8), randn(2, dtype=torch.float32))
+        tensors += (None, None)
         bounds, longest = (offsets([3, 4]), offsets([5, 4])), (UNKNOWN, UNKNOWN)
     else:
         tensors = (randn(1, 5, 1, 16), randn(1, 5, 1, 16), randn(1, 5, 1, 16), None)
-        bounds, longest = (None, integers([3])), (5, 5)
+        lens, key_places = from_mask(integers([[1, 0, 1, 1, 0]]), layout)
+        tensors += (None, key_places)
+        bounds, longest = (None, lens), (5, 5)
     options = Options(layout, *longest, False, 0, 0.25, 0.0, provider, True)
     operators = torch.ops.unified_attn
     torch.library.opcheck(operators.attention, (*tensors, *bounds, *options))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from unified_attn.places import IN_ORDER, Places
 from unified_attn.problem import HEAD_SIZES
 from vllm_attn_plugin.functional import passes
 from vllm_attn_plugin.functional.checks import Options
@@ -40,19 +41,22 @@ def is_traced(query: Tensor) -> bool:
 
 
 def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    _, query_bounds, key_bounds, options = rest
+    *_, query_bounds, key_bounds, options = rest
     segments = passes.count_segments(query, query_bounds, key_bounds)
     table = query.new_empty(3, segments + 1, dtype=torch.int32)
     return *passes.empty_results(query, value.shape[-1], options), table
 
 
 def _fake_backward(out_grad: Tensor, lse_grad: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    query, key, value, sinks, _, lse, *_ = rest
+    query, key, value, sinks, *_, lse, _table, _options = rest
     sinks_grad = lse.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
     return *(x.new_empty(x.shape) for x in (query, key, value)), sinks_grad
 
 
-INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? sinks"
+INPUTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? query_places, "
+    "Tensor? key_places"
+)
 attention = define(
     "attention",
     f"{INPUTS}, Tensor? query_bounds, Tensor? key_bounds",
@@ -71,18 +75,18 @@ attention_backward = define(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.options = Options(*inputs[-OPTION_COUNT:])
-    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.save_for_backward(*inputs[:6], *output)
     ctx.set_materialize_grads(False)
 
 
 @once_differentiable
 def _differentiate(ctx: Any, out_grad: Tensor | None, lse_grad: Tensor | None, _: Any) -> Any:
     saved = ctx.saved_tensors
-    query, _, _, sinks, out, *_ = saved
+    query, _, _, sinks, *_, out, _lse, _table = saved
     given = (torch.zeros_like(out) if out_grad is None else out_grad, lse_grad, *saved)
     backward = attention_backward if is_traced(query) else gathering(passes.backward)
     *grads, sinks_grad = backward(*given, *ctx.options)
-    return *grads, None if sinks is None else sinks_grad, *[None] * (2 + OPTION_COUNT)
+    return *grads, None if sinks is None else sinks_grad, *[None] * (4 + OPTION_COUNT)
 
 
 attention.register_autograd(_differentiate, setup_context=_save)
@@ -112,13 +116,14 @@ def attend(
     query_bounds: Tensor | None,
     key_bounds: Tensor | None,
     options: Options,
+    places: Places = IN_ORDER,
 ) -> tuple[Tensor, Tensor]:
     """The result and its log-sum-exps, for arguments that have passed the `checks`."""
     value_size, step = value.shape[-1], HEAD_SIZES.step
     if query.shape[-1] % step or value_size % step:
         query, key, value = (pad(x, (0, -x.shape[-1] % step)) for x in (query, key, value))
     sinks = None if sinks is None else sinks.contiguous()
-    inputs = (query, key, value, sinks, query_bounds, key_bounds)
+    inputs = (query, key, value, sinks, *places, query_bounds, key_bounds)
     differentiable = needs_gradients(query, key, value, sinks)
     options = Options(*options[:-1], options.keeps_lse or differentiable)
     if is_traced(query):

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from unified_attn.places import Places, from_mask, scatter
 from vllm_attn_plugin.functional import checks
-from vllm_attn_plugin.functional.compaction import Compaction
 from vllm_attn_plugin.functional.operators import attend
 
 
@@ -40,7 +40,7 @@ def padded_attention(
         k_lens: [batch]: how many keys are real. Default: all.
         padding_side: "right" or "left", for both lengths.
         q_mask: [batch, tokens], true or 1 for real queries, in place of `q_lens`.
-        k_mask: The same for keys. Masks allow padding anywhere, at the cost of a copy.
+        k_mask: The same for keys. Masks allow padding anywhere.
 
     The other arguments are those of `packed_attention`.
 
@@ -67,10 +67,6 @@ def padded_attention(
         q_lens, queries = k_lens, keys
     else:
         q_lens, queries = _real_tokens(query, "q", q_lens, q_mask, side)
-    if queries is not None:
-        query = queries.gather(query)
-    if keys is not None:
-        key, value = keys.gather(key), keys.gather(value)
 
     options = checks.Options(
         side,
@@ -81,24 +77,21 @@ def padded_attention(
         provider,
         return_lse,
     )
-    out, lse = attend(query, key, value, sinks, q_lens, k_lens, options)
-    if queries is not None:
-        out, lse = queries.restore(out), queries.restore(lse) if return_lse else lse
-    return (out, lse) if return_lse else out
+    out, lse = attend(query, key, value, sinks, q_lens, k_lens, options, Places(queries, keys))
+    return (out, scatter(lse.flatten(0, 1), queries).view(lse.shape)) if return_lse else out
 
 
 def _real_tokens(
     rows: Tensor, side_of: str, lens: Tensor | None, mask: Tensor | None, side: str
-) -> tuple[Tensor | None, Compaction | None]:
-    """How many there are in each row, and how to move them next to each other if need be."""
+) -> tuple[Tensor | None, Tensor | None]:
+    """How many there are in each row, and their places if a mask gives them."""
     if mask is None:
         name = f"{side_of}_lens"
         return None if lens is None else checks.integers(rows, name, lens, rows.shape[0]), None
     if lens is not None:
         raise ValueError(f"Pass {side_of}_lens or {side_of}_mask, not both.")
     _check_mask(rows, side_of, mask)
-    compaction = Compaction(mask, side)
-    return compaction.lens, compaction
+    return from_mask(mask, side)
 
 
 def _check_mask(rows: Tensor, side_of: str, mask: Tensor | None) -> None:

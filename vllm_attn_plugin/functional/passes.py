@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from unified_attn import gradients as plain
+from unified_attn.places import Places, gather, scatter
 from unified_attn.problem import Batch, Extras, Geometry, Ranges, Scoring
 from unified_attn.providers import Provider, choice
 from vllm_attn_plugin.functional.checks import UNKNOWN, Options
@@ -73,6 +74,8 @@ def forward(
     key: Tensor,
     value: Tensor,
     sinks: Tensor | None,
+    query_places: Tensor | None,
+    key_places: Tensor | None,
     query_bounds: Tensor | None,
     key_bounds: Tensor | None,
     options: Options,
@@ -95,10 +98,19 @@ def forward(
         if tokens:
             starts, keys = table.rows[0], Ranges(*table.rows[1:])
             lens = (table.max_query_len, table.max_kv_len, table.max_query_len if dense else 0)
-            plan = provider.plan(
-                geometry, Batch(starts, keys, options.causal, segments, tokens, *lens)
-            )
-            provider.attend(plan, q, k, v, result, scoring, None, extras)
+            batch = Batch(starts, keys, options.causal, segments, tokens, *lens)
+            if provider.NAME == "triton":
+                plan = provider.plan(
+                    geometry, batch._replace(places=Places(query_places, key_places))
+                )
+                provider.attend(plan, q, k, v, result, scoring, None, extras)
+            else:
+                q, k, v = gather(q, query_places), gather(k, key_places), gather(v, key_places)
+                provider.attend(
+                    provider.plan(geometry, batch), q, k, v, result, scoring, None, extras
+                )
+                if query_places is not None:
+                    out = scatter(result, query_places).view(out.shape)
             if not dense:
                 table.spoil_if_unsound(result, extras.lse)
     return out, lse, table.tensor
@@ -111,6 +123,8 @@ def backward(
     key: Tensor,
     value: Tensor,
     sinks: Tensor | None,
+    query_places: Tensor | None,
+    key_places: Tensor | None,
     out: Tensor,
     lse: Tensor,
     table: Tensor,
@@ -125,7 +139,10 @@ def backward(
     for side, rows in enumerate((q, k)):
         if longest[side] == UNKNOWN:  # The mean will do for a guide, and needs no second wait.
             longest[side] = rows.shape[0] // max(table.shape[1] - 2, 1)
-    saved = plain.Forward(geometry, scoring, options.causal, q, k, v, result, lse, table, *longest)
+    tensors, places = (q, k, v, result, lse, table), Places(query_places, key_places)
+    saved = plain.Forward(
+        geometry, scoring, options.causal, *tensors, longest[0], longest[1], places
+    )
 
     with running_on(query, provider):
         if provider.NAME == "sdpa" or not q.shape[0]:

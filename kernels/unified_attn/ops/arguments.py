@@ -11,12 +11,12 @@ from unified_attn.ops.softmax import Logits
 from unified_attn.problem import Cache, Extras, Scoring
 
 
-def _in_place(tensor: torch.Tensor) -> Packed | None:
+def _in_place(tensor: torch.Tensor, places: torch.Tensor | None) -> Packed | None:
     token_stride, head_stride, stride = tensor.stride()
     base = Aligned.of(tensor)
     if stride != 1 or (token_stride | head_stride) % 8 or (base or 0) % 16:
         return None
-    return Packed(base, token_stride, head_stride)
+    return Packed(base, token_stride, head_stride, Address.of(places))
 
 
 def _typed_for(chip: Chip, tensor: torch.Tensor) -> torch.Tensor:
@@ -25,20 +25,23 @@ def _typed_for(chip: Chip, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8)
 
 
-def readable(tensor: torch.Tensor) -> Packed:
+def readable(tensor: torch.Tensor, places: torch.Tensor | None = None) -> Packed:
     """The tensor as it lies, or a copy if its rows cannot be loaded 16 bytes at a time."""
-    return _in_place(tensor) or writable(tensor.clone(memory_format=torch.contiguous_format))
+    packed = _in_place(tensor, places)
+    return packed or writable(tensor.clone(memory_format=torch.contiguous_format), places)
 
 
-def writable(tensor: torch.Tensor) -> Packed:
-    packed = _in_place(tensor)
+def writable(tensor: torch.Tensor, places: torch.Tensor | None) -> Packed:
+    packed = _in_place(tensor, places)
     if packed is None:
         raise ValueError("The output must be 16-byte aligned, with contiguous heads.")
     return packed
 
 
-def output(chip: Chip, out: torch.Tensor, extras: Extras) -> Output:
-    rows = writable(_typed_for(chip, out))
+def output(
+    chip: Chip, out: torch.Tensor, extras: Extras, places: torch.Tensor | None = None
+) -> Output:
+    rows = writable(_typed_for(chip, out), places)
     return Output(*rows, Address.of(extras.lse), Address.of(extras.out_scale))
 
 

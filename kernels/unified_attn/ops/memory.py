@@ -15,6 +15,11 @@ class Packed(NamedTuple):
     base: Any
     token_stride: Any
     head_stride: Any
+    places: Any  # One side of `places.Places`.
+
+
+# Stands in for None, with which Triton 3.6 cannot compare a record that holds one.
+NO_ROWS = Packed(None, None, None, None)
 
 
 class PackedKV(NamedTuple):
@@ -54,6 +59,8 @@ def stepped(indices: tl.tensor, stride: tl.tensor, KNOWN_MULTIPLE: tl.constexpr)
 
 @triton.jit
 def packed_rows(tensor: Packed, tokens: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    if tensor.places is not None:
+        tokens = tl.load(tensor.places + tokens)
     head = tensor.base + stepped(heads, tensor.head_stride, 8)
     return head + stepped(tokens, tensor.token_stride, 8)
 

@@ -16,6 +16,7 @@ class Output(NamedTuple):
     base: Any
     token_stride: Any
     head_stride: Any
+    places: Any
     lse: Any
     scale: Any
 

@@ -193,7 +193,7 @@ def attend_item(
     scale = tl.full((TILE.rows,), logits.scale, tl.float32) * key_scale
     needed = live & (item.key_begin < item.key_end)  # Half of a padded batch may have no keys.
     q, scale = load_queries(packed_rows(layer.query, tokens, heads), needed, scale, SPEC)
-    if new is not None:
+    if new.slots is not None:
         store_for_item(new, kv, item, kv_head, SPEC)
 
     peak, total = softmax.begin(logits, item, heads)

@@ -8,7 +8,7 @@ from unified_attn.ops import arguments
 from unified_attn.ops.cache_write import NewTokens, attention_cache_write
 from unified_attn.ops.hopper.kernel import attention_hopper
 from unified_attn.ops.launcher import traits
-from unified_attn.ops.memory import Packed, PackedKV, Paged
+from unified_attn.ops.memory import NO_ROWS, Packed, PackedKV, Paged
 from unified_attn.ops.merge import attention_merge
 from unified_attn.ops.output import Output
 from unified_attn.ops.planning import Plan, Store
@@ -17,6 +17,8 @@ from unified_attn.ops.resources import Setup, ceil_div, setup_for
 from unified_attn.ops.spec import Spec, constants
 from unified_attn.ops.tiles import MERGES_PER_SM, Build, MergeTile
 from unified_attn.problem import NO_EXTRAS, Cache, Extras, Geometry, Scoring, check_tensors
+
+NOTHING_NEW = NewTokens(NO_ROWS, NO_ROWS, None)
 
 
 class Layer(NamedTuple):
@@ -52,11 +54,14 @@ def attend(
 ) -> None:
     setup, batch = plan.storage.setup, plan.batch
     check_tensors(setup.geometry, batch, query, key, value, out, scoring, cache, extras)
-    results = arguments.output(setup.chip, out, extras)
-    layer = Layer(arguments.readable(query), results, out.shape[0], scoring)
+    query_places, key_places = batch.places
+    results = arguments.output(setup.chip, out, extras, query_places)
+    layer = Layer(arguments.readable(query, query_places), results, out.shape[0], scoring)
     if cache is None:
         assert key is not None and value is not None
-        packed = PackedKV(arguments.readable(key), arguments.readable(value))
+        packed = PackedKV(
+            arguments.readable(key, key_places), arguments.readable(value, key_places)
+        )
         _attend(plan, layer, packed, None, setup.spec(0))
         return
 
@@ -97,7 +102,7 @@ def _attend(
             (variant, build),
             portable_programs(plan, build),
             *operands,
-            new,
+            new or NOTHING_NEW,
             layer.out_tokens,
             int(plan.hopper),
             unless_brief,

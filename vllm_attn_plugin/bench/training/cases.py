@@ -59,13 +59,12 @@ def training_cases() -> list[Case]:
         Case("padded/qwen 16 x 4k left", qwen, half_padded(16, 4096, 5), True, "left"),
         Case("packed/llama x24", llama, ragged(24, 500, 4096, seed=6), True, "packed"),
         Case("packed/vision windows x280", qwen_vit, [64] * 280, layout="packed"),
-        # As the diffusers processor arranges it: padding, a prompt, and 4,096 image tokens.
+        # A prompt and 4,096 image tokens, by mask as in the diffusers processor.
         Case(
             "qwen-image/4 prompts",
             qwen_image,
             [4096 + n for n in (31, 320, 87, 160)],
-            False,
-            "left",
+            layout="mask",
         ),
         Case("small/bert 8 x 128", bert, half_padded(8, 128, 7)),
     ]

@@ -72,7 +72,7 @@ def attention_backward_keys(
     SHAPE: Shape,
     TILE: Tile,
 ) -> None:
-    """Tiles are [keys, queries]. Each gradient has a head for each fold, or is None."""
+    """Tiles are [keys, queries]. Each gradient has a head for each fold, or is NO_ROWS."""
     DTYPE: tl.constexpr = product_dtype(layer.key.base.dtype.element_ty, False, SHAPE.interpreted)
     sizes = Sizes(segments, query_rows, fold, section)
     unit = own_unit(layer.table, sizes, SHAPE, TILE.keys, True)
@@ -96,20 +96,20 @@ def attention_backward_keys(
             scores, unit, start, unit.start, offsets[None, :], columns[:, None], SHAPE
         )
         weights = weigh(scores, factor, lse[None, :])
-        if key_grad is not None:
+        if key_grad.base is not None:
             weight_grads = inner_products(v, out_grad, DTYPE)
-        if value_grad is not None:
+        if value_grad.base is not None:
             value_sums = add_weighted(weights, out_grad, value_sums, DTYPE)
-        if key_grad is not None:
+        if key_grad.base is not None:
             grads = score_gradients(weights, slope, weight_grads, delta[None, :])
             key_sums = add_weighted(grads, q, key_sums, DTYPE)
 
     tokens, exist = unit.first_key + keys, keys < unit.extent
-    if key_grad is not None:
+    if key_grad.base is not None:
         key_sums = scale_chunks(key_sums, tl.full((TILE.keys,), layer.scale, tl.float32))
         key_rows = packed_rows(key_grad, tokens, unit.fold_index)
         store_chunks(key_rows, exist, key_sums, SHAPE.key_size)
-    if value_grad is not None:
+    if value_grad.base is not None:
         value_rows = packed_rows(value_grad, tokens, unit.fold_index)
         store_chunks(value_rows, exist, value_sums, SHAPE.value_size)
 

@@ -54,6 +54,7 @@ def attention_backward_begin(
     tl.store(layer.lse + rows, tl.where(total == float("-inf"), 0.0, total * LOG2_E), mask=live)
     if sums is not None:
         store_chunks(sums + rows * WIDTH, live, zero_chunks(ROWS, WIDTH), WIDTH)
+    if tickets is not None:
         tl.store(tickets, 0, mask=tl.program_id(0) == 0)
 
 
@@ -65,7 +66,9 @@ def shuffle(tile: tl.tensor) -> tl.tensor:
     """
     HEIGHT: tl.constexpr = tile.shape[0]
     WIDTH: tl.constexpr = tile.shape[1]
-    return tile.reshape(HEIGHT, WIDTH // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(HEIGHT, WIDTH)
+    if WIDTH >= 32:
+        tile = tile.reshape(HEIGHT, WIDTH // 32, 4, 4, 2).permute(0, 1, 3, 2, 4)
+    return tile.reshape(HEIGHT, WIDTH)
 
 
 @triton.jit(do_not_specialize=["segments", "query_rows"])

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from unified_attn import gradients as plain
@@ -12,11 +13,13 @@ from unified_attn.ops import resources
 from unified_attn.ops.arguments import readable, writable
 from unified_attn.ops.backward import rows, tiles
 from unified_attn.ops.backward.hopper.kernel import attention_backward_hopper
-from unified_attn.ops.backward.hopper.pipeline import KEYS, SUMS_LAYOUT
+from unified_attn.ops.backward.hopper.wide import attention_backward_wide
 from unified_attn.ops.backward.layer import Layer, Shape
 from unified_attn.ops.backward.portable import attention_backward_keys, attention_backward_queries
 from unified_attn.ops.backward.units import count_units
+from unified_attn.ops.hopper.pipeline import tile_layout
 from unified_attn.ops.launcher import Address, Aligned, traits
+from unified_attn.ops.memory import NO_ROWS
 from unified_attn.ops.offsets import Table
 from unified_attn.ops.spec import constants
 
@@ -33,8 +36,8 @@ def gradients(forward: Forward, out_grad: torch.Tensor, lse_grad: torch.Tensor |
     # It adds to the queries' gradients in whichever order its programs arrive.
     ordered = torch.are_deterministic_algorithms_enabled()
     if hopper and forward.max_kv_len >= HOPPER_MIN_KEYS and not ordered:
-        return backward.on_hopper(hopper, lse_grad)
-    return backward.portably(chosen, lse_grad)
+        return backward.in_one_loop(hopper, lse_grad)
+    return backward.in_two_loops(chosen, lse_grad)
 
 
 @cache
@@ -52,6 +55,11 @@ def _choices(setup: resources.Setup, causal: bool) -> tuple[Shape, tiles.Tiles |
     return constants(shape), tiles.choose(geometry, setup.chip)
 
 
+@cache
+def _sums_layout(columns: int) -> gl.NVMMASharedLayout:
+    return tile_layout(columns, gl.float32)
+
+
 class Backward:
     """The buffers and launches of one call."""
 
@@ -64,8 +72,13 @@ class Backward:
         self.segments = forward.table.shape[1] - 1
 
         lse, self.delta = (forward.lse.new_empty(self.heads, self.tokens) for _ in range(2))
-        query, key, value = map(readable, (forward.query, forward.key, forward.value))
-        inputs = (query, key, value, readable(out_grad))
+        places = self.places = forward.places
+        inputs = (
+            readable(forward.query, places.query),
+            readable(forward.key, places.key),
+            readable(forward.value, places.key),
+            readable(out_grad, places.query),
+        )
         self.layer = Layer(
             Table(*map(Address.of, forward.table.unbind())),
             *inputs,
@@ -76,39 +89,52 @@ class Backward:
         )
         self.variant = (forward.causal, scoring.softcap is None, traits(*inputs))
         self.query_grad = forward.query.new_empty(forward.query.shape)
+        self.query_target = writable(self.query_grad, places.query)
 
-    def portably(self, chosen: tiles.Tiles, lse_grad: torch.Tensor | None) -> Gradients:
-        self._begin(lse_grad, None, None, 0)
+    def in_two_loops(self, chosen: tiles.Tiles, lse_grad: torch.Tensor | None) -> Gradients:
         tile = chosen.keys
         key_grad, value_grad, units, fold, section = self._divide_keys(tile.keys)
-        keys, values = writable(key_grad), writable(value_grad)
-        for targets in ((keys, None), (None, values)) if chosen.apart else ((keys, values),):
+        keys, values = (writable(x, self.places.key) for x in (key_grad, value_grad))
+        sizes = (self.segments, self.tokens, fold, section)
+        if isinstance(tile, tiles.HopperTile):
+            tickets = Address.of(self.forward.table.new_empty(1))
+            self._begin(lse_grad, None, tickets, 0)
             self._launch(
-                attention_backward_keys,
-                (fold, targets[0] is None),
-                units,
-                *(*targets, self.segments, self.tokens, fold, section, self.shape, constants(tile)),
-                num_warps=tile.warps,
+                attention_backward_wide,
+                fold,
+                min(units, self.setup.chip.sms),
+                *(keys, values, *sizes, units, tickets, self.shape, constants(tile)),
             )
+        else:
+            self._begin(lse_grad, None, None, 0)
+            loops = ((keys, NO_ROWS), (NO_ROWS, values)) if chosen.apart else ((keys, values),)
+            for targets in loops:
+                self._launch(
+                    attention_backward_keys,
+                    (fold, targets[0] is NO_ROWS),
+                    units,
+                    *(*targets, *sizes, self.shape, constants(tile)),
+                    num_warps=tile.warps,
+                )
         tile = chosen.queries
         self._launch(
             attention_backward_queries,
             None,
             count_units(self.tokens, self.segments, tile.rows, self.heads),
-            *(writable(self.query_grad), self.segments, self.tokens, section * fold),
+            *(self.query_target, self.segments, self.tokens, section * fold),
             *(self.shape, constants(tile)),
             num_warps=tile.warps,
         )
         return self._results(key_grad, value_grad)
 
-    def on_hopper(self, tile: tiles.HopperTile, lse_grad: torch.Tensor | None) -> Gradients:
+    def in_one_loop(self, tile: tiles.HopperTile, lse_grad: torch.Tensor | None) -> Gradients:
         size = [self.heads * self.tokens, tile.width]
         sums = self.delta.new_empty(size)
         tickets = Address.of(self.forward.table.new_empty(1))
         self._begin(lse_grad, Aligned.of(sums), tickets, tile.width)
-        key_grad, value_grad, units, fold, section = self._divide_keys(KEYS.value)
+        key_grad, value_grad, units, fold, section = self._divide_keys(tile.keys)
         targets = [
-            TensorDescriptor(sums, size, [tile.width, 1], [64, columns], SUMS_LAYOUT)
+            TensorDescriptor(sums, size, [tile.width, 1], [64, columns], _sums_layout(columns))
             if columns
             else None
             for columns in (64, tile.width % 64)
@@ -117,10 +143,11 @@ class Backward:
             attention_backward_hopper,
             fold,
             min(units, self.setup.chip.sms),
-            *(writable(key_grad), writable(value_grad), self.segments, self.tokens, fold, section),
+            *(writable(x, self.places.key) for x in (key_grad, value_grad)),
+            *(self.segments, self.tokens, fold, section),
             *(units, tickets, *targets, self.shape, constants(tile)),
         )
-        results = (Aligned.of(sums), writable(self.query_grad))
+        results = (Aligned.of(sums), self.query_target)
         self._launch_on_rows(rows.attention_backward_end, None, results, tile.width)
         return self._results(key_grad, value_grad)
 
@@ -131,9 +158,9 @@ class Backward:
         tickets: Address | None,
         width: int,
     ) -> None:
-        out = readable(self.forward.out)
+        out = readable(self.forward.out, self.places.query)
         given = (out, Address.of(self.forward.lse), Address.of(lse_grad), sums, tickets)
-        detail = (out[1:], lse_grad is None, width)
+        detail = (traits(out), lse_grad is None, width)
         self._launch_on_rows(rows.attention_backward_begin, detail, given, width)
 
     def _divide_keys(self, tile_keys: int) -> tuple[torch.Tensor, torch.Tensor, int, int, int]:

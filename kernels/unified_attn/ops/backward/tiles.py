@@ -21,15 +21,16 @@ class Tile(NamedTuple):
 
 class HopperTile(NamedTuple):
     rows: int
+    keys: int
     width: int  # Heads are padded to this size. 96 is held as chunks of 64 and 32.
     stages: int
     key_stages: int
 
 
 class Tiles(NamedTuple):
-    keys: Tile  # For the gradients of keys and values,
+    keys: Tile | HopperTile  # For the gradients of keys and values,
     queries: Tile  # and for those of queries.
-    hopper: HopperTile | None = None
+    hopper: HopperTile | None = None  # For all three at once.
     # Registers cannot hold the gradients of both keys and values, so each gets its own pass.
     apart: bool = False
 
@@ -40,12 +41,13 @@ def choose(geometry: Geometry, chip: Chip) -> Tiles | None:
     if not (chip.is_hopper and geometry.dtype.itemsize == 2 and size <= 256):
         return _fitted(geometry, size, chip)
     if size <= 64:
-        return Tiles(Tile(32, 64, 3, 4), Tile(64, 64, 3, 4), HopperTile(128, 64, 2, 2))
+        return Tiles(Tile(32, 64, 3, 4), Tile(64, 64, 3, 4), HopperTile(128, 128, 64, 2, 2))
     if size <= 96:
-        return Tiles(Tile(64, 64, 2, 4), Tile(64, 64, 3, 4), HopperTile(64, 96, 2, 2))
+        hopper = HopperTile(64, 128, 80 if size <= 80 else 96, 2, 2)
+        return Tiles(Tile(64, 64, 2, 4), Tile(64, 64, 3, 4), hopper)
     if size <= 128:
-        return Tiles(Tile(64, 64, 2, 4), Tile(128, 64, 3, 8), HopperTile(64, 128, 2, 1))
-    return Tiles(Tile(32, 128, 3, 8), Tile(128, 32, 3, 8), apart=True)
+        return Tiles(Tile(64, 64, 2, 4), Tile(128, 64, 3, 8), HopperTile(64, 128, 128, 2, 1))
+    return Tiles(HopperTile(64, 64, 192 if size <= 192 else 256, 2, 1), Tile(128, 32, 3, 8))
 
 
 def _fitted(geometry: Geometry, size: int, chip: Chip) -> Tiles | None:

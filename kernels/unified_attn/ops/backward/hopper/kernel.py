@@ -6,10 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from unified_attn.ops.backward.hopper.loader import load
 from unified_attn.ops.backward.hopper.multiplier import multiply
-from unified_attn.ops.backward.hopper.pipeline import allocate_pipeline
+from unified_attn.ops.backward.hopper.pipeline import MULTIPLIERS, allocate_pipeline, allocate_tiles
 from unified_attn.ops.backward.hopper.results import Targets
 from unified_attn.ops.backward.layer import Layer, Shape, Sizes
 from unified_attn.ops.backward.tiles import HopperTile
+from unified_attn.ops.hopper.pipeline import Ring, allocate_barriers
 from unified_attn.ops.memory import Packed
 
 
@@ -33,7 +34,10 @@ def attention_backward_hopper(
     sizes = Sizes(segments, query_rows, fold, section)
     first = Targets(key_grad, value_grad, sums)
     second = Targets(key_grad, value_grad, sums if narrow_sums is None else narrow_sums)
-    pipeline = allocate_pipeline(key_grad.base.dtype.element_ty, TILE)
+    DTYPE: gl.constexpr = key_grad.base.dtype.element_ty
+    score_grads = allocate_tiles(DTYPE, 2, TILE.keys, TILE.rows)[0]
+    scored = allocate_barriers(2, MULTIPLIERS)  # Both write and both read, so one barrier does.
+    pipeline = allocate_pipeline(DTYPE, TILE, Ring(score_grads, scored, scored))
     gl.warp_specialize(
         [
             (multiply, (pipeline, layer, first, sizes, SHAPE, TILE, 0)),

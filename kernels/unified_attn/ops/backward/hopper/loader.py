@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.language import condition
 
 from unified_attn.ops.backward.band import queries_seeing
-from unified_attn.ops.backward.hopper.pipeline import KEYS, Pipeline, stage_of_chunks
+from unified_attn.ops.backward.hopper.pipeline import Pipeline, stage_of_chunks
 from unified_attn.ops.backward.layer import Layer, Shape, Sizes, by_head
 from unified_attn.ops.backward.tiles import HopperTile
 from unified_attn.ops.backward.units import Unit, find_segment, unit_in_segment
@@ -85,8 +85,8 @@ def load(
 ) -> None:
     index, units_done, tiles_done = gl.program_id(0), 0, 0
     while condition(index < units, disable_licm=True):
-        segment = find_segment(layer.table.key_starts, index, sizes, SHAPE, KEYS)
-        unit = unit_in_segment(layer.table, index, segment, sizes, SHAPE, KEYS, True)
+        segment = find_segment(layer.table.key_starts, index, sizes, SHAPE, TILE.keys)
+        unit = unit_in_segment(layer.table, index, segment, sizes, SHAPE, TILE.keys, True)
         if unit.start < unit.extent:
             stage = announce(pipeline.keys, units_done, index, segment)
             first, left = unit.first_key + unit.start, unit.keys - unit.start
@@ -98,7 +98,7 @@ def load(
             end_filling(pipeline.keys, units_done)
             units_done += 1
 
-            begin, tiles = queries_seeing(unit, KEYS, TILE.rows, SHAPE)
+            begin, tiles = queries_seeing(unit, TILE.keys, TILE.rows, SHAPE)
             for head in range(first_head, first_head + sizes.fold):
                 for start in range(begin, begin + tiles * TILE.rows, TILE.rows):
                     fill_queries(

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from triton.language import condition
 
 from unified_attn.ops.backward.band import hide_outside, queries_seeing
-from unified_attn.ops.backward.hopper.pipeline import KEYS, Pipeline, stage_of_chunks
+from unified_attn.ops.backward.hopper.pipeline import Pipeline, next_unit, stage_of_chunks
 from unified_attn.ops.backward.hopper.products import (
     await_sums,
     start_inner_products,
@@ -18,23 +18,15 @@ from unified_attn.ops.backward.layer import Layer, Shape, Sizes
 from unified_attn.ops.backward.tiles import HopperTile
 from unified_attn.ops.backward.units import unit_in_segment
 from unified_attn.ops.backward.weights import cap, score_gradients, weigh
-from unified_attn.ops.hopper.orders import SCALAR
 from unified_attn.ops.hopper.pipeline import (
     WARPGROUP_ROWS,
-    Ring,
     begin_reading,
     column_offsets,
     end_reading,
     row_offsets,
+    tile_layout,
 )
 from unified_attn.ops.hopper.products import product_layout, zero_sums
-
-
-@gluon.jit
-def next_unit(ring: Ring, count: gl.tensor) -> gl.tuple:
-    stage = begin_reading(ring, count)
-    index = gl.max(ring.chunks[2].index(stage).load(SCALAR), 0)
-    return index, gl.max(ring.chunks[3].index(stage).load(SCALAR), 0), stage
 
 
 @gluon.jit
@@ -47,20 +39,22 @@ def multiply(
     TILE: HopperTile,
     INDEX: gl.constexpr,
 ) -> None:
-    DTYPE: gl.constexpr = pipeline.scores.dtype
+    DTYPE: gl.constexpr = targets.key_grad.base.dtype.element_ty
     FIRST: gl.constexpr = INDEX * WARPGROUP_ROWS
     LAYOUT: gl.constexpr = product_layout(TILE.rows)
     BY_QUERY: gl.constexpr = gl.SliceLayout(0, LAYOUT)
     ring = pipeline.queries
-    staging = gl.allocate_shared_memory(gl.float32, targets.sums.block_shape, targets.sums.layout)
+    staging = gl.allocate_shared_memory(
+        gl.float32, [WARPGROUP_ROWS, 64], tile_layout(64, gl.float32)
+    )
     units_done, count = 0, 0
     index, segment, key_stage = next_unit(pipeline.keys, units_done)
     while condition(index >= 0, disable_licm=True):
-        unit = unit_in_segment(layer.table, index, segment, sizes, SHAPE, KEYS, True)
+        unit = unit_in_segment(layer.table, index, segment, sizes, SHAPE, TILE.keys, True)
         k = stage_of_chunks(pipeline.keys.chunks[0], key_stage)
         v = stage_of_chunks(pipeline.keys.chunks[1], key_stage)
         key_sums, value_sums = zero_sums(TILE.width), zero_sums(TILE.width)
-        begin, tiles = queries_seeing(unit, KEYS, TILE.rows, SHAPE)
+        begin, tiles = queries_seeing(unit, TILE.keys, TILE.rows, SHAPE)
         start, end, last = begin, begin + tiles * TILE.rows, count + tiles * sizes.fold
         head_row = unit.fold_index * sizes.fold * sizes.tokens + unit.first_query
 

@@ -1,32 +1,29 @@
 """The shared memory between the loader and the multipliers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from unified_attn.ops.backward.tiles import HopperTile
+from unified_attn.ops.hopper.orders import SCALAR
 from unified_attn.ops.hopper.pipeline import (
     PLAIN,
-    WARPGROUP_ROWS,
     WARPGROUP_THREADS,
     Ring,
     allocate_barriers,
+    begin_reading,
     tile_layout,
 )
 from unified_attn.ops.memory import chunk_count, chunk_width
 
 MULTIPLIERS = gl.constexpr(2)
-KEYS = gl.constexpr(MULTIPLIERS.value * WARPGROUP_ROWS.value)
-SUMS_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32)
 
 
 class Pipeline(NamedTuple):
     keys: Ring  # Of keys, values, the number of their unit, and its segment.
     queries: Ring  # Of queries, the gradients of their results, log-sum-exps and deltas.
-    # The gradients of the scores, which each multiplier needs of both. Two buffers alternate.
-    scores: Any
-    scored: Any  # A barrier for each.
+    swap: Ring  # Of [keys, queries] tiles that one multiplier makes and the other needs.
 
 
 @gluon.jit
@@ -35,6 +32,14 @@ def stage_of_chunks(chunks: gl.tuple, stage: gl.tensor) -> gl.tuple:
     for chunk in gl.static_range(len(chunks)):
         tiles = tiles + (chunks[chunk].index(stage),)
     return tiles
+
+
+@gluon.jit
+def next_unit(ring: Ring, count: gl.tensor) -> gl.tuple:
+    """Its number, or -1 at the end, its segment, and the stage that holds its keys."""
+    stage = begin_reading(ring, count)
+    index = gl.max(ring.chunks[2].index(stage).load(SCALAR), 0)
+    return index, gl.max(ring.chunks[3].index(stage).load(SCALAR), 0), stage
 
 
 @gluon.jit
@@ -54,11 +59,11 @@ def allocate_tiles(
 
 
 @gluon.jit
-def allocate_pipeline(DTYPE: gl.constexpr, TILE: HopperTile) -> Pipeline:
+def allocate_pipeline(DTYPE: gl.constexpr, TILE: HopperTile, swap: Ring) -> Pipeline:
     keys = Ring(
         (
-            allocate_tiles(DTYPE, TILE.key_stages, KEYS, TILE.width),
-            allocate_tiles(DTYPE, TILE.key_stages, KEYS, TILE.width),
+            allocate_tiles(DTYPE, TILE.key_stages, TILE.keys, TILE.width),
+            allocate_tiles(DTYPE, TILE.key_stages, TILE.keys, TILE.width),
             gl.allocate_shared_memory(gl.int32, [TILE.key_stages, 1], PLAIN),
             gl.allocate_shared_memory(gl.int32, [TILE.key_stages, 1], PLAIN),
         ),
@@ -75,5 +80,4 @@ def allocate_pipeline(DTYPE: gl.constexpr, TILE: HopperTile) -> Pipeline:
         allocate_barriers(TILE.stages, WARPGROUP_THREADS),
         allocate_barriers(TILE.stages, MULTIPLIERS),
     )
-    scores = allocate_tiles(DTYPE, 2, KEYS, TILE.rows)[0]
-    return Pipeline(keys, queries, scores, allocate_barriers(2, MULTIPLIERS))
+    return Pipeline(keys, queries, swap)

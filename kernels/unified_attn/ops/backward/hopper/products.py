@@ -54,7 +54,7 @@ def start_query_grads(
     The buffer is free: the other finished reading it before it arrived for the last tile.
     """
     FIRST: gl.constexpr = INDEX * WARPGROUP_ROWS
-    grads, scored = pipeline.scores.index(count & 1), pipeline.scored.index(count & 1)
+    grads, scored = pipeline.swap.chunks.index(count & 1), pipeline.swap.filled.index(count & 1)
     grads.slice(FIRST, WARPGROUP_ROWS).store(own_grads)
     fence_async_shared()
     mbarrier.arrive(scored)

@@ -38,6 +38,15 @@ def start_adding(target: Any, corner: Any, tile: Any, _semantic: Any = None) -> 
 
 
 @gluon.jit
+def part_of(
+    staging: gl.shared_memory_descriptor, DTYPE: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    TILES: gl.constexpr = staging.shape[1] * 32 // (WIDTH * DTYPE.primitive_bitwidth)
+    SHAPE: gl.constexpr = [TILES, WARPGROUP_ROWS, WIDTH]
+    return staging._reinterpret(DTYPE, SHAPE, tile_layout(WIDTH, DTYPE)).index(0)
+
+
+@gluon.jit
 def add_query_grads(
     targets: Targets,
     staging: gl.shared_memory_descriptor,
@@ -53,16 +62,17 @@ def add_query_grads(
     if rows_left < ROW + WARPGROUP_ROWS:  # The rest is another sequence's, and could get 0 x NaN.
         rows = row_offsets(WARPGROUP_ROWS, gl.constexpr(grads.type.layout))
         grads = gl.where((rows < rows_left - ROW)[:, None], grads, 0.0)
+    tile = part_of(staging, gl.float32, grads.shape[1])
     tma.store_wait(0)
-    staging.store(shuffle(grads))
+    tile.store(shuffle(grads))
     fence_async_shared()
-    start_adding(targets.sums, [first_row + ROW, COLUMN], staging)
+    start_adding(targets.sums, [first_row + ROW, COLUMN], tile)
 
 
 @gluon.jit
 def store_chunk(
     target: Packed,
-    staging: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
     sums: gl.tensor,
     unit: Unit,
     FIRST: gl.constexpr,
@@ -70,12 +80,8 @@ def store_chunk(
     INDEX: gl.constexpr,
 ) -> None:
     WIDTH: gl.constexpr = sums.shape[1]
-    DTYPE: gl.constexpr = target.base.dtype.element_ty
     LAYOUT: gl.constexpr = copy_layout(WIDTH)
-    SHAPE: gl.constexpr = [2 * staging.shape[1] // WIDTH, WARPGROUP_ROWS, WIDTH]
-    tile = staging._reinterpret(DTYPE, SHAPE, tile_layout(WIDTH, DTYPE)).index(0)
-    tma.store_wait(0)
-    tile.store(sums.to(DTYPE))
+    tile.store(sums.to(tile.dtype))
     keys = unit.start + INDEX * WARPGROUP_ROWS + row_offsets(WARPGROUP_ROWS, LAYOUT)
     rows = packed_rows(target, unit.first_key + keys, unit.fold_index)
     at, mask = chunk_of_rows(rows, keys < unit.extent, column_offsets(WIDTH, LAYOUT), FIRST, SIZE)
@@ -92,6 +98,7 @@ def store_sums(
     SIZE: gl.constexpr,
     INDEX: gl.constexpr,
 ) -> None:
+    tma.store_wait(0)
     for chunk in gl.static_range(len(sums)):
-        scaled = sums[chunk] * factor
-        store_chunk(target, staging, scaled, unit, chunk * sums[0].shape[1], SIZE, INDEX)
+        tile = part_of(staging, target.base.dtype.element_ty, sums[chunk].shape[1])
+        store_chunk(target, tile, sums[chunk] * factor, unit, chunk * sums[0].shape[1], SIZE, INDEX)
