@@ -6,6 +6,8 @@ import transformers as hf
 import vllm_attn_plugin.transformers as plugin
 from attention_case import DEVICE
 
+torch.backends.cudnn.allow_tf32 = False  # Convolutions would round gradients to 10 bits.
+
 TRITON = plugin.register("our_kernels", "triton")
 DECODER = {
     "vocab_size": 64,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Kernels look up whole tiles, which may reach this far past the last token.
+# Kernels look up whole tiles, up to this far past the last token. They mask those rows.
 OVERHANG = 512
 
 

@@ -7,9 +7,9 @@ import torch
 
 from attention_case import DEVICE, GPU, HALF, integers
 from gradient_case import Problem, mask_of, offsets
-from unified_attn import gradients
+from unified_attn import gradients, places
 from unified_attn.ops.backward import tiles
-from vllm_attn_plugin.functional import packed_attention, padded_attention
+from vllm_attn_plugin.functional import on_device, packed_attention, padded_attention
 
 RAGGED = (1, 70, 0, 33)
 # On a GPU, long enough for the Hopper kernels and for several of their tiles.
@@ -81,7 +81,7 @@ def test_head_sizes(size):
 def test_any_share_of_a_group_can_be_summed_in_one_unit(monkeypatch, fold):
     monkeypatch.setattr(tiles, "choose_fold", lambda *_: fold)
     monkeypatch.setattr(tiles, "choose_section", lambda *_: 2)
-    check_packed(LONG if GPU else (70, 9), heads=(8, 2), causal=True)
+    check_packed(LONG if GPU else (70, 9), tail=40, heads=(8, 2), causal=True)
 
 
 @pytest.mark.parametrize("mask", [{}, {"causal": True, "window": 7}, {"window": 7}], ids=str)
@@ -125,6 +125,17 @@ def test_scattered_queries_and_keys(side, size):
     problem = Problem.padded(q_mask, k_mask, size=size, causal=True, sinks=True)
     masks = {"q_mask": q_mask, "k_mask": k_mask}
     problem.check(padded_attention, padding_side=side, provider="triton", **masks)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64], ids=str)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_kernel_finds_the_places_that_pytorch_does(side, dtype):
+    chances = torch.tensor([0, 0.01, 0.5, 1])
+    draws = torch.rand(2500, 4, generator=torch.Generator().manual_seed(0))
+    mask = (draws < chances).to(DEVICE, dtype).T
+    found, expected = (module.from_mask(mask, side) for module in (on_device, places))
+    assert torch.equal(found[0], expected[0])
+    assert torch.equal(found[1][: mask.numel()], expected[1][: mask.numel()])
 
 
 @pytest.mark.parametrize("queries", [4, 16])

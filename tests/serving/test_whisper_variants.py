@@ -25,10 +25,24 @@ async def test_triton_kernels_serve_a_clip_even_without_a_gpu(tmp_path):
 async def test_a_graphed_encoder_and_a_full_batch_keep_the_transcripts(tmp_path):
     model, options = "openai/whisper-tiny", ["--dtype=float32", "-cc.cudagraph_mm_encoder=true"]
     expected = [greedy_transcript(model, clip) for clip in SENTENCES]
-    with probed_server(model, tmp_path, *options, "--max-num-seqs=32") as server:
+    probe = ["--worker-extension-cls", "serving.builder_probe.BuilderProbe"]
+    with probed_server(model, tmp_path, *options, *probe, "--max-num-seqs=32") as server:
+        assert server.ask_worker("sizes_with_fixed_metadata") == [1, 2, 4, 8, 16, 24, 32]
         assert "Encoder CUDA graph capture complete" in server.log.read_text()
         assert await server.transcribe(SENTENCES[0]) == expected[0]
         assert await asyncio.gather(*map(server.transcribe, [*SENTENCES] * 24)) == expected * 24
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("provider", ["flash_attn", "sdpa"])
+async def test_other_providers_serve_the_whole_model(tmp_path, provider):
+    model, components = "openai/whisper-tiny", ("decoder", "cross", "vision")
+    config = json.dumps({"unified_attn": dict.fromkeys(components, provider)})
+    expected = [greedy_transcript(model, clip) for clip in SENTENCES]
+    with probed_server(model, tmp_path, "--dtype=float16", "--additional-config", config) as server:
+        for component in components:
+            assert f"{component} attention runs on {provider}" in server.log.read_text()
+        assert await asyncio.gather(*map(server.transcribe, [*SENTENCES] * 6)) == expected * 6
 
 
 @pytest.mark.skipif(

@@ -5,8 +5,19 @@ from torch import Tensor
 
 from unified_attn.ops import offsets, resources
 from unified_attn.ops.launcher import Address
+from unified_attn.places import OVERHANG
 from unified_attn.problem import Geometry
 from vllm_attn_plugin.functional.checks import Options
+
+
+def from_mask(mask: Tensor, padding_side: str) -> tuple[Tensor, Tensor]:
+    """The same as `places.from_mask`, which takes a dozen launches outside torch.compile."""
+    batch, width = mask.shape
+    lens, places = (mask.new_empty(n, dtype=torch.int32) for n in (batch, batch * width + OVERHANG))
+    left = int(padding_side == "left")
+    with torch.cuda.device_of(mask):
+        offsets.attention_places[(batch,)](mask.contiguous(), lens, places, width, left)
+    return lens, places
 
 
 class DeviceTable:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from unified_attn.places import Places, from_mask, scatter
 from vllm_attn_plugin.functional import checks
-from vllm_attn_plugin.functional.operators import attend
+from vllm_attn_plugin.functional.operators import attend, is_traced
 
 
 def padded_attention(
@@ -91,6 +91,10 @@ def _real_tokens(
     if lens is not None:
         raise ValueError(f"Pass {side_of}_lens or {side_of}_mask, not both.")
     _check_mask(rows, side_of, mask)
+    if mask.is_cuda and not is_traced(rows):
+        from vllm_attn_plugin.functional import on_device  # It needs Triton.
+
+        return on_device.from_mask(mask, side)
     return from_mask(mask, side)
 
 

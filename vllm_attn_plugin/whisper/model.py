@@ -1,4 +1,4 @@
-"""vLLM's Whisper, with our processor, cross-attention builder and encoder graphs."""
+"""vLLM's Whisper, with our processor, attention metadata and encoder graphs."""
 
 from functools import cache
 
@@ -10,10 +10,12 @@ from vllm.model_executor.models.whisper import (
     WhisperProcessingInfo,
 )
 from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, subclass_attention_backend
 
 from vllm_attn_plugin.backend import UnifiedAttentionBackend
 from vllm_attn_plugin.whisper.cross import CrossMetadataBuilder
+from vllm_attn_plugin.whisper.decode_steps import WhisperState
 from vllm_attn_plugin.whisper.encoder_graphs import EncoderGraphs
 from vllm_attn_plugin.whisper.processor import UnifiedWhisperProcessor
 
@@ -35,3 +37,9 @@ class UnifiedWhisperForConditionalGeneration(WhisperForConditionalGeneration, En
                 layer.attn_backend, UnifiedAttentionBackend
             ):
                 layer.attn_backend = with_cross_builder(layer.attn_backend)
+
+    if not current_platform.is_cpu():  # Its runner has no graphs, and refuses this hook.
+
+        @staticmethod
+        def get_model_state_cls() -> type[WhisperState]:
+            return WhisperState

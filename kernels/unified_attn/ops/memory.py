@@ -58,11 +58,16 @@ def stepped(indices: tl.tensor, stride: tl.tensor, KNOWN_MULTIPLE: tl.constexpr)
 
 
 @triton.jit
+def rows_at(tensor: Packed, places: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    head = tensor.base + stepped(heads, tensor.head_stride, 8)
+    return head + stepped(places, tensor.token_stride, 8)
+
+
+@triton.jit
 def packed_rows(tensor: Packed, tokens: tl.tensor, heads: tl.tensor) -> tl.tensor:
     if tensor.places is not None:
         tokens = tl.load(tensor.places + tokens)
-    head = tensor.base + stepped(heads, tensor.head_stride, 8)
-    return head + stepped(tokens, tensor.token_stride, 8)
+    return rows_at(tensor, tokens, heads)
 
 
 @triton.jit
@@ -106,8 +111,10 @@ def holds_whole_pages(keys: int, page_size: int, keeps_prefix: bool) -> bool:
 
 
 @triton.jit
-def pages_of(kv: Paged, item: Item, start: tl.tensor, offsets: tl.tensor, SPEC: Spec) -> tl.tensor:
-    """The page of each of keys `start + offsets`."""
+def pages_of(
+    kv: tl.tuple, item: Item, start: tl.tensor, offsets: tl.tensor, SPEC: Spec
+) -> tl.tensor:
+    """The page of each of keys `start + offsets`, or its place if keys are packed."""
     PAGE: tl.constexpr = SPEC.page_size
     if PAGE:
         table = kv.table + item.kv.to(tl.int64) * kv.table_stride
@@ -117,6 +124,8 @@ def pages_of(kv: Paged, item: Item, start: tl.tensor, offsets: tl.tensor, SPEC: 
         else:
             table += past_gap(item, offsets + start, SPEC) // PAGE
         return tl.load(table, mask=before_end(item, start, offsets), other=0)
+    elif kv.key.places is not None:
+        return tl.load(kv.key.places + (item.kv + start) + offsets)
     else:
         return offsets * 0
 
@@ -139,7 +148,8 @@ def kv_rows(
         return cache_rows(kv, pages, past_gap(item, keys, SPEC) % SPEC.page_size, kv_head, SPEC)
     else:
         tokens = (item.first_token if SPEC.own_keys else item.kv) + start + offsets
-        return packed_rows(kv.key, tokens, kv_head), packed_rows(kv.value, tokens, kv_head)
+        places = tokens if kv.key.places is None else pages
+        return rows_at(kv.key, places, kv_head), rows_at(kv.value, places, kv_head)
 
 
 @triton.jit

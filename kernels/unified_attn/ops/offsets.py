@@ -136,3 +136,24 @@ def attention_spoil(
                 tl.store(lse + index, nan, index < rows)
             for column in range(SIZE):
                 tl.store(out + index.to(tl.int64) * SIZE + column, nan, index < rows)
+
+
+@triton.jit(do_not_specialize=["width", "left"])
+def attention_places(
+    mask: tl.tensor, lens: tl.tensor, places: tl.tensor, width: tl.tensor, left: tl.tensor
+) -> None:
+    """`places.from_mask` in one launch, with a program for each row of a contiguous mask."""
+    first, count = tl.program_id(0) * width, width * 0
+    for block in range(0, width, BLOCK):
+        index = block + tl.arange(0, BLOCK)
+        count += tl.sum((tl.load(mask + first + index, index < width, 0) != 0).to(tl.int32))
+    tl.store(lens + tl.program_id(0), count)
+    first_real, first_padding = left * (width - count), (1 - left) * count
+    seen = width * 0
+    for block in range(0, width, BLOCK):
+        index = block + tl.arange(0, BLOCK)
+        real = (tl.load(mask + first + index, index < width, 0) != 0).to(tl.int32)
+        before = seen + tl.cumsum(real, 0) - real
+        tokens = tl.where(real != 0, first_real + before, first_padding + index - before)
+        tl.store(places + first + tokens, first + index, index < width)
+        seen += tl.sum(real)

@@ -1,11 +1,18 @@
-"""The passes over the queries before and after the loops."""
+"""The passes over rows before and after the loops."""
 
 import triton
 import triton.language as tl
 
 from unified_attn.ops.backward.layer import Layer, Shape, Sizes, by_head
-from unified_attn.ops.backward.units import own_unit
-from unified_attn.ops.memory import Packed, load_chunks, packed_rows, store_chunks, zero_chunks
+from unified_attn.ops.backward.units import Unit, own_unit
+from unified_attn.ops.memory import (
+    Packed,
+    PackedKV,
+    load_chunks,
+    packed_rows,
+    store_chunks,
+    zero_chunks,
+)
 from unified_attn.ops.offsets import Table
 from unified_attn.ops.softmax import LOG2_E
 
@@ -90,3 +97,39 @@ def attention_backward_end(
         rounded = (chunks[chunk] * layer.scale).to(query_grad.base.dtype.element_ty)
         grads = grads + (shuffle(rounded),)
     store_chunks(packed_rows(query_grad, tokens, head), exist, grads, SHAPE.key_size)
+
+
+@triton.jit
+def add_chunks(sums: tl.tuple, chunks: tl.tuple) -> tl.tuple:
+    added: tl.tuple = ()
+    for chunk in tl.static_range(len(sums)):
+        added = added + (sums[chunk] + chunks[chunk].to(tl.float32),)
+    return added
+
+
+@triton.jit
+def add_folds(
+    folds: Packed, target: Packed, unit: Unit, COUNT: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    keys = unit.start + tl.arange(0, ROWS)
+    tokens, sums = unit.first_key + keys, zero_chunks(ROWS, SIZE)
+    for fold in tl.range(COUNT, loop_unroll_factor=4):
+        rows = packed_rows(folds, tokens, unit.fold_index * COUNT + fold)
+        sums = add_chunks(sums, load_chunks(rows, keys < unit.keys, SIZE))
+    store_chunks(packed_rows(target, tokens, unit.fold_index), keys < unit.extent, sums, SIZE)
+
+
+@triton.jit(do_not_specialize=["segments"])
+def attention_backward_folds(
+    layer: Layer,
+    folds: PackedKV,
+    grads: PackedKV,
+    segments: tl.tensor,
+    SHAPE: Shape,
+    COUNT: tl.constexpr,
+) -> None:
+    """Add up the COUNT folds of each KV head."""
+    sizes = Sizes(segments, 0, SHAPE.group, SHAPE.heads // SHAPE.group)
+    unit = own_unit(layer.table, sizes, SHAPE, ROWS, True)
+    add_folds(folds.key, grads.key, unit, COUNT, SHAPE.key_size)
+    add_folds(folds.value, grads.value, unit, COUNT, SHAPE.value_size)

@@ -1,7 +1,7 @@
 """Run the backward pass of one layer."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from triton.experimental.gluon import language as gl
@@ -19,7 +19,7 @@ from unified_attn.ops.backward.portable import attention_backward_keys, attentio
 from unified_attn.ops.backward.units import count_units
 from unified_attn.ops.hopper.pipeline import tile_layout
 from unified_attn.ops.launcher import Address, Aligned, traits
-from unified_attn.ops.memory import NO_ROWS
+from unified_attn.ops.memory import NO_ROWS, PackedKV
 from unified_attn.ops.offsets import Table
 from unified_attn.ops.spec import constants
 
@@ -60,6 +60,15 @@ def _sums_layout(columns: int) -> gl.NVMMASharedLayout:
     return tile_layout(columns, gl.float32)
 
 
+class KeyWork(NamedTuple):
+    """How the gradients of keys and values are shared out. See `layer.Sizes`."""
+
+    targets: PackedKV  # With a head for each fold.
+    units: int
+    fold: int
+    section: int
+
+
 class Backward:
     """The buffers and launches of one call."""
 
@@ -72,7 +81,7 @@ class Backward:
         self.segments = forward.table.shape[1] - 1
 
         lse, self.delta = (forward.lse.new_empty(self.heads, self.tokens) for _ in range(2))
-        places = self.places = forward.places
+        places = forward.places
         inputs = (
             readable(forward.query, places.query),
             readable(forward.key, places.key),
@@ -88,13 +97,13 @@ class Backward:
             scoring.softcap,
         )
         self.variant = (forward.causal, scoring.softcap is None, traits(*inputs))
-        self.query_grad = forward.query.new_empty(forward.query.shape)
-        self.query_target = writable(self.query_grad, places.query)
+        self.grads = [x.new_empty(x.shape) for x in (forward.query, forward.key, forward.value)]
+        self.query_target = writable(self.grads[0], places.query)
+        self.key_targets = PackedKV(*(writable(x, places.key) for x in self.grads[1:]))
 
     def in_two_loops(self, chosen: tiles.Tiles, lse_grad: torch.Tensor | None) -> Gradients:
         tile = chosen.keys
-        key_grad, value_grad, units, fold, section = self._divide_keys(tile.keys)
-        keys, values = (writable(x, self.places.key) for x in (key_grad, value_grad))
+        (keys, values), units, fold, section = work = self._divide_keys(tile.keys)
         sizes = (self.segments, self.tokens, fold, section)
         if isinstance(tile, tiles.HopperTile):
             tickets = Address.of(self.forward.table.new_empty(1))
@@ -125,15 +134,15 @@ class Backward:
             *(self.shape, constants(tile)),
             num_warps=tile.warps,
         )
-        return self._results(key_grad, value_grad)
+        return self._results(work)
 
     def in_one_loop(self, tile: tiles.HopperTile, lse_grad: torch.Tensor | None) -> Gradients:
         size = [self.heads * self.tokens, tile.width]
         sums = self.delta.new_empty(size)
         tickets = Address.of(self.forward.table.new_empty(1))
         self._begin(lse_grad, Aligned.of(sums), tickets, tile.width)
-        key_grad, value_grad, units, fold, section = self._divide_keys(tile.keys)
-        targets = [
+        targets, units, fold, section = work = self._divide_keys(tile.keys)
+        descriptors = [
             TensorDescriptor(sums, size, [tile.width, 1], [64, columns], _sums_layout(columns))
             if columns
             else None
@@ -143,13 +152,12 @@ class Backward:
             attention_backward_hopper,
             fold,
             min(units, self.setup.chip.sms),
-            *(writable(x, self.places.key) for x in (key_grad, value_grad)),
-            *(self.segments, self.tokens, fold, section),
-            *(units, tickets, *targets, self.shape, constants(tile)),
+            *(*targets, self.segments, self.tokens, fold, section),
+            *(units, tickets, *descriptors, self.shape, constants(tile)),
         )
         results = (Aligned.of(sums), self.query_target)
         self._launch_on_rows(rows.attention_backward_end, None, results, tile.width)
-        return self._results(key_grad, value_grad)
+        return self._results(work)
 
     def _begin(
         self,
@@ -158,30 +166,32 @@ class Backward:
         tickets: Address | None,
         width: int,
     ) -> None:
-        out = readable(self.forward.out, self.places.query)
+        out = readable(self.forward.out, self.forward.places.query)
         given = (out, Address.of(self.forward.lse), Address.of(lse_grad), sums, tickets)
         detail = (traits(out), lse_grad is None, width)
         self._launch_on_rows(rows.attention_backward_begin, detail, given, width)
 
-    def _divide_keys(self, tile_keys: int) -> tuple[torch.Tensor, torch.Tensor, int, int, int]:
-        """Room for the gradients of keys and values, the number of units, fold and section."""
-        key, value, longest = self.forward.key, self.forward.value, self.forward.max_query_len
-        key_rows = key.shape[0]
+    def _divide_keys(self, tile_keys: int) -> KeyWork:
+        key_rows, longest = self.forward.key.shape[0], self.forward.max_query_len
         fold = tiles.choose_fold(self.geometry, self.setup.chip, key_rows // tile_keys, longest)
-        folds = self.heads // fold
-        return (
-            key.new_empty(key_rows, folds, key.shape[2]),
-            value.new_empty(key_rows, folds, value.shape[2]),
-            count_units(key_rows, self.segments, tile_keys, folds),
-            fold,
-            tiles.choose_section(self.geometry, fold, longest),
-        )
+        folds, targets = self.heads // fold, self.key_targets
+        if fold < self.geometry.group:
+            parts = (x.new_empty(key_rows, folds, x.shape[2]) for x in self.grads[1:])
+            targets = PackedKV(*(writable(part, None) for part in parts))
+        units = count_units(key_rows, self.segments, tile_keys, folds)
+        return KeyWork(targets, units, fold, tiles.choose_section(self.geometry, fold, longest))
 
-    def _results(self, key_grad: torch.Tensor, value_grad: torch.Tensor) -> Gradients:
-        groups = (self.geometry.kv_heads, key_grad.shape[1] // self.geometry.kv_heads)
-        if groups[1] > 1:
-            key_grad, value_grad = (x.unflatten(1, groups).sum(2) for x in (key_grad, value_grad))
-        return Gradients(self.query_grad, key_grad, value_grad, self.delta)
+    def _results(self, work: KeyWork) -> Gradients:
+        if (count := self.geometry.group // work.fold) > 1:
+            key_rows, kv_heads, _ = self.forward.key.shape
+            self._launch(
+                rows.attention_backward_folds,
+                count,
+                count_units(key_rows, self.segments, rows.ROWS.value, kv_heads),
+                *(work.targets, self.key_targets, self.segments, self.shape, count),
+            )
+        query, key, value = self.grads
+        return Gradients(query, key, value, self.delta)
 
     def _launch_on_rows(self, kernel: Any, detail: Any, tensors: tuple, width: int) -> None:
         units = count_units(self.tokens, self.segments, rows.ROWS.value, self.heads)

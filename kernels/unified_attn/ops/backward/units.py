@@ -64,13 +64,17 @@ def unit_in_segment(
     index -= first * (SHAPE.heads // sizes.fold)
     tile = index // sizes.section % tiles
     first_query = tl.load(table.query_starts + segment)
+    keys = tl.load(table.key_lens + segment)
+    extent = tl.load(starts + segment + 1) - tl.load(starts + segment)
+    if OF_KEYS:  # Folds that are still to be added up need no zeros for padding.
+        extent = tl.where(sizes.fold < SHAPE.group, keys, extent)
     return Unit(
         first_query,
         tl.load(table.query_starts + segment + 1) - first_query,
         tl.load(table.key_starts + segment),
-        tl.load(table.key_lens + segment),
+        keys,
         (tile if OF_KEYS else tiles - 1 - tile) * TILE,
-        tl.load(starts + segment + 1) - tl.load(starts + segment),
+        extent,
         index // (tiles * sizes.section) * sizes.section + index % sizes.section,
     )
 
