@@ -199,6 +199,8 @@ def attend_item(
     peak, total = softmax.begin(logits, item, heads)
     if TILE.rows == 16:  # Warps then divide the keys, and a sum over them needs barriers.
         total = tl.where(offsets[None, :] == 0, total[:, None], 0.0)
+    elif layer.query.base.dtype.element_ty.is_fp32():
+        total = total.to(tl.float64)  # Its rounding, tile after tile, would be the largest error.
     sums, lost = zero_sums(TILE.rows, SPEC), zero_sums(TILE.rows, SPEC)
     for start in tl.range(item.key_begin, item.key_end, TILE.keys, num_stages=TILE.stages):
         keys = start + offsets
@@ -218,7 +220,7 @@ def attend_item(
 
     if layer.query.base.dtype.element_ty.is_fp32():
         sums = with_lost(sums, lost)
-    norm, lse = softmax.finish(peak, total)
+    norm, lse = softmax.finish(peak, total.to(tl.float32))
     result = scale_chunks(sums, norm * value_scale)
     if SPEC.fp8:
         result = fp8.interleave(result)
