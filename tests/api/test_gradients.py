@@ -77,11 +77,18 @@ def test_head_sizes(size):
     check_packed(LONG if GPU else (17,), heads=(2, 1), size=size, causal=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "value_size"), [(192, 128), (64, 256), (80, 40)])
+def test_values_of_another_size_on_hopper(size, value_size):
+    check_packed(LONG, size=size, value_size=value_size, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("size", [16, 256] if GPU else [16])
 @pytest.mark.parametrize("fold", [1, 2, 4])
-def test_any_share_of_a_group_can_be_summed_in_one_unit(monkeypatch, fold):
+def test_any_share_of_a_group_can_be_summed_in_one_unit(monkeypatch, fold, size):
     monkeypatch.setattr(tiles, "choose_fold", lambda *_: fold)
     monkeypatch.setattr(tiles, "choose_section", lambda *_: 2)
-    check_packed(LONG if GPU else (70, 9), tail=40, heads=(8, 2), causal=True)
+    check_packed(LONG if GPU else (70, 9), tail=40, heads=(8, 2), size=size, causal=True)
 
 
 @pytest.mark.parametrize("mask", [{}, {"causal": True, "window": 7}, {"window": 7}], ids=str)

@@ -25,8 +25,9 @@ async def test_triton_kernels_serve_a_clip_even_without_a_gpu(tmp_path):
 async def test_a_graphed_encoder_and_a_full_batch_keep_the_transcripts(tmp_path):
     model, options = "openai/whisper-tiny", ["--dtype=float32", "-cc.cudagraph_mm_encoder=true"]
     expected = [greedy_transcript(model, clip) for clip in SENTENCES]
+    options += ["--max-num-seqs=32", "--async-scheduling-depth=8"]
     probe = ["--worker-extension-cls", "serving.builder_probe.BuilderProbe"]
-    with probed_server(model, tmp_path, *options, *probe, "--max-num-seqs=32") as server:
+    with probed_server(model, tmp_path, *options, *probe) as server:
         assert server.ask_worker("sizes_with_fixed_metadata") == [1, 2, 4, 8, 16, 24, 32]
         assert "Encoder CUDA graph capture complete" in server.log.read_text()
         assert await server.transcribe(SENTENCES[0]) == expected[0]
