@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -77,6 +78,8 @@ def test_interruption_leaves_no_process(
     tmp_path, monkeypatch, interruption, processes_started, exit_status
 ):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    # That path can be too long for a socket's name.
+    monkeypatch.setenv("VLLM_RPC_BASE_PATH", tempfile.gettempdir())
     with psutil.Popen(
         [sys.executable, DEMO],
         # A shell starts its background jobs with Ctrl-C ignored.

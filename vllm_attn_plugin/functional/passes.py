@@ -100,17 +100,12 @@ def forward(
             lens = (table.max_query_len, table.max_kv_len, table.max_query_len if dense else 0)
             batch = Batch(starts, keys, options.causal, segments, tokens, *lens)
             if provider.NAME == "triton":
-                plan = provider.plan(
-                    geometry, batch._replace(places=Places(query_places, key_places))
-                )
-                provider.attend(plan, q, k, v, result, scoring, None, extras)
+                batch = batch._replace(places=Places(query_places, key_places))
             else:
                 q, k, v = gather(q, query_places), gather(k, key_places), gather(v, key_places)
-                provider.attend(
-                    provider.plan(geometry, batch), q, k, v, result, scoring, None, extras
-                )
-                if query_places is not None:
-                    out = scatter(result, query_places).view(out.shape)
+            provider.attend(provider.plan(geometry, batch), q, k, v, result, scoring, None, extras)
+            if provider.NAME != "triton" and query_places is not None:
+                out = scatter(result, query_places).view(out.shape)
             if not dense:
                 table.spoil_if_unsound(result, extras.lse)
     return out, lse, table.tensor
