@@ -3,6 +3,7 @@
 Lengths and page tables lie at fixed addresses on the device, so a step only has to plan again.
 """
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -50,9 +51,11 @@ class WhisperState(EncoderDecoderModelState):
         by_layer = super().prepare_attn(
             *step, attn_groups, kv_cache_config, for_capture, ubatch_idx
         )
-        groups = [group for some in attn_groups for group in groups_with_metadata_builders(some)]
         # A drafter builds on the metadata, and needs the step's own.
-        if for_capture and not self.vllm_config.speculative_config and all(map(is_fixed, groups)):
+        if not for_capture or self.vllm_config.speculative_config:
+            return by_layer
+        groups = groups_with_metadata_builders(chain.from_iterable(attn_groups))
+        if all(map(is_fixed, groups)):
             built = [(g.get_metadata_builder(), by_layer[g.layer_names[0]]) for g in groups]
             self.captured[size] = Captured(by_layer, built)
         return by_layer
